@@ -1,0 +1,33 @@
+"""The examples run as scripts and learn."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+def printed_accuracy(result):
+    (accuracy,) = re.findall(r"^Test accuracy: (\S+)$", result.stdout, re.MULTILINE)
+    return float(accuracy)
+
+
+def test_demo_learns_the_digits(run_script):
+    assert printed_accuracy(run_script(EXAMPLES / "digits.py")) >= 0.9
+
+
+def test_mlp_learns_fashion_mnist(run_script):
+    if not FASHION_MNIST.is_dir():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"{FASHION_MNIST} is missing: install dataset-fashion-mnist or set FASHION_MNIST")
+    result = run_script(EXAMPLES / "fashion_mnist.py", "--data", FASHION_MNIST.resolve())
+    assert printed_accuracy(result) >= 0.87
+
+
+def test_missing_fashion_mnist_files_are_named_with_the_remedy(run_script, tmp_path):
+    result = run_script(EXAMPLES / "fashion_mnist.py", "--data", tmp_path, returncode=2)
+    assert "train-images-idx3-ubyte.gz is missing" in result.stderr
+    assert "dataset-fashion-mnist" in result.stderr
