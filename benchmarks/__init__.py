@@ -1,0 +1,1 @@
+"""Samples a second, delivered as tf.data tensors, for tfmpload and its peers."""

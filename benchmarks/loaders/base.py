@@ -1,0 +1,32 @@
+"""What the benchmark needs to know about a loader."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Loader:
+    """One way to turn a workload into a `tf.data.Dataset`.
+
+    Attributes:
+        open: `open(workload, **settings)` is a context manager for an endless, shuffled dataset.
+        best: The settings for each workload that this loader runs.
+        candidates: The settings that `--tune` tries on each workload.
+        is_peer: Whether it competes for "best peer".
+    """
+
+    open: Callable[..., AbstractContextManager[Any]]
+    best: Mapping[str, Settings]
+    candidates: Mapping[str, Sequence[Settings]] = field(default_factory=dict)
+    is_peer: bool = True
+
+
+def grid(**choices: Sequence[Any]) -> list[Settings]:
+    """Return every combination of the choices."""
+    combinations = itertools.product(*choices.values())
+    return [dict(zip(choices, values, strict=True)) for values in combinations]

@@ -1,0 +1,60 @@
+"""The `load` functions that every loader calls. This module imports neither TensorFlow nor torch.
+
+In place of a label, each returns the time at which it finished. That shows `timing` how fast
+samples are made, however many of them wait in a buffer.
+"""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+Sample = tuple[np.ndarray, int]
+
+CROP = 224
+TOKENS = 128
+FEATURES = 256
+REMOTE_SECONDS = 0.020
+
+_WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog"] * 1200
+
+
+def large(image: np.ndarray, index: int) -> Sample:
+    """Return a ready image, so that moving it is the only cost."""
+    return image, time.monotonic_ns()
+
+
+def jpeg(photos: Sequence[str], index: int) -> Sample:
+    """Decode a photo, crop it at random and scale it to float32."""
+    from PIL import Image  # Only this workload needs Pillow.
+
+    with Image.open(photos[index % len(photos)]) as photo:
+        left = np.random.randint(photo.width - CROP + 1)
+        top = np.random.randint(photo.height - CROP + 1)
+        crop = photo.crop((left, top, left + CROP, top + CROP))
+    return np.divide(np.asarray(crop), 255, dtype=np.float32), time.monotonic_ns()
+
+
+def tiny(images: np.ndarray, index: int) -> Sample:
+    """Flip a small image at random and scale it to float32."""
+    image = images[index]
+    if np.random.random() < 0.5:
+        image = image[:, ::-1]
+    return np.divide(image, 255, dtype=np.float32), time.monotonic_ns()
+
+
+def python(index: int) -> Sample:
+    """Hash words into token ids: about 3 ms of work that holds the GIL."""
+    tokens = []
+    for word in _WORDS:
+        token = int(index)
+        for character in word:
+            token = (token * 31 + ord(character)) % 50_021
+        tokens.append(token)
+    return np.array(tokens[-TOKENS:], np.int32), time.monotonic_ns()
+
+
+def remote(index: int) -> Sample:
+    """Wait as for a reply from an object store."""
+    time.sleep(REMOTE_SECONDS)
+    return np.full(FEATURES, index, np.float32), time.monotonic_ns()
