@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from support import Log
 
 import tfmpload
 
@@ -47,3 +48,21 @@ def make_dataset():
             return dataset
 
         yield make
+
+
+@pytest.fixture
+def make_loader():
+    """`tfmpload.Loader`, with two workers by default, which stop when the test ends."""
+    with ExitStack() as stack:
+
+        def make(*arguments, num_workers=2, **options):
+            loader = tfmpload.Loader(*arguments, num_workers=num_workers, **options)
+            stack.callback(loader.close)
+            return loader
+
+        yield make
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "log.txt")

@@ -1,0 +1,78 @@
+"""Helpers for tests of bare loaders. Workers import this module, so it stays light."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+
+def leaves(batch):
+    if isinstance(batch, dict):
+        return [leaf for value in batch.values() for leaf in leaves(value)]
+    if isinstance(batch, tuple):
+        return [leaf for value in batch for leaf in leaves(value)]
+    return [batch]
+
+
+def as_bytes(batches):
+    """A stream in a form in which `==` means byte-identical."""
+    return [
+        [
+            (str(leaf.dtype), leaf.shape, leaf.tolist() if leaf.dtype == object else leaf.tobytes())
+            for leaf in leaves(batch)
+        ]
+        for batch in batches
+    ]
+
+
+def noisy(item):
+    return item, np.random.rand(3)
+
+
+def worker_processes(parent=None):
+    found = []
+    for child in psutil.Process(parent).children():
+        try:
+            if "tfmpload worker" in " ".join(child.cmdline()):
+                found.append(child)
+        except psutil.Error:
+            continue
+    return found
+
+
+def wait_until(condition, seconds=30):
+    """For what another process does, where there is no event to wait on."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.005)
+    return result
+
+
+class Log:
+    """Lines that any process can append to."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.path.touch()
+
+    def add(self, line):
+        with self.path.open("a") as file:
+            file.write(f"{line}\n")
+
+    def lines(self):
+        return self.path.read_text().splitlines()
+
+    def numbers(self):
+        return [int(line) for line in self.lines()]
+
+
+def first_time(path):
+    """True for exactly one call, in whichever process."""
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True

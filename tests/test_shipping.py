@@ -1,0 +1,112 @@
+"""How the user's code and data reach the workers."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import worker_processes
+
+import tfmpload
+
+
+def test_script_without_a_main_guard_shares_globals_between_setup_and_load(run_script):
+    result = run_script("""
+        import sys
+        import tfmpload
+
+        print("top level")
+        table = None
+
+        def setup():
+            global table
+            table = {i: i * i for i in range(6)}
+
+        loader = tfmpload.Loader(range(6), lambda i: table[i], batch_size=6, setup=setup)
+        print(loader.get_batch().tolist(), table, "tensorflow" in sys.modules)
+    """)
+    assert result.stdout == "top level\n[0, 1, 4, 9, 16, 25] None False\n"
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_setup_runs_once_in_each_worker_before_its_first_sample(make_loader, log, num_workers):
+    def load(item):
+        return log.numbers().count(os.getpid())
+
+    loader = make_loader(
+        range(40), load, batch_size=4, setup=lambda: log.add(os.getpid()), num_workers=num_workers
+    )
+    assert set(np.concatenate([*loader, *loader])) == {1}
+
+
+def test_load_in_a_file_is_imported_only_in_the_workers(make_loader, tmp_path):
+    (tmp_path / "neighbour.py").write_text("FACTOR = 3")
+    (tmp_path / "my_job.py").write_text("from neighbour import *\ndef load(i): return i * FACTOR")
+    loader = make_loader(range(3), f"{tmp_path}/my_job.py:load", batch_size=3)
+    assert loader.get_batch().tolist() == [0, 3, 6]
+    assert "my_job" not in sys.modules
+    with pytest.raises(tfmpload.WorkerError, match="defines no function 'lod'"):
+        make_loader(range(3), f"{tmp_path}/my_job.py:lod", batch_size=3).get_batch()
+
+
+def test_workers_get_the_search_path_and_working_directory(make_loader, tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/late_module.py").write_text("def read(name): return open(name).read()")
+    (tmp_path / "item.txt").write_text("found")
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    monkeypatch.chdir(tmp_path)
+    import late_module
+
+    assert make_loader(["item.txt"], late_module.read, batch_size=1).get_batch()[0] == "found"
+
+
+def test_workers_hide_gpus_and_cap_threads_unless_the_user_set_them(make_loader, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    names = ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS"]
+    assert make_loader(names, os.getenv, batch_size=3).get_batch().tolist() == ["", "3", "1"]
+
+
+def test_workers_agree_on_the_hash_of_a_string(make_loader):
+    first, second = (make_loader(["word"], hash, batch_size=1).get_batch() for _ in "ab")
+    assert first == second
+
+
+def private_megabytes(process):
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
+@pytest.mark.parametrize("place", ["source", "closure", "strided", "memmap"])
+def test_a_large_array_is_held_once_for_all_workers(make_loader, tmp_path, place):
+    array = np.arange(25_000_000).reshape(5000, 5000)
+    if place == "memmap":
+        np.save(tmp_path / "array.npy", array)
+        array = np.load(tmp_path / "array.npy", mmap_mode="r")[::-1, 1:]
+    elif place == "strided":
+        array = array[:, ::2]
+    if place == "closure":
+        loader = make_loader(range(5000), lambda i: array[i].sum(), batch_size=500)
+    else:
+        loader = make_loader(array, np.sum, batch_size=500)
+    assert np.array_equal(np.concatenate(list(loader)), array.sum(axis=1))
+    assert max(map(private_megabytes, worker_processes())) < 60
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda i: f"/data/é\udcff/{i}.jpg",
+        lambda i: Path(f"/data/{i}.jpg"),
+        lambda i: (f"{i}.jpg", i),
+        lambda i: {"path": Path(f"{i}.jpg"), "label": None},
+    ],
+)
+def test_items_of_a_long_list_arrive_as_they_are(make_loader, item):
+    items = [item(i) for i in range(10_001)]
+    assert np.concatenate(list(make_loader(items, repr, batch_size=999))).tolist() == list(
+        map(repr, items)
+    )

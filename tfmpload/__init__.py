@@ -1,0 +1,40 @@
+"""Feeds TensorFlow and Keras from ordinary Python loading code, run in worker processes."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfmpload.errors import Error, SampleError, SampleTimeout, StatusError, WorkerError
+from tfmpload.loader import Loader
+from tfmpload.order.draws import rng, sample_info
+
+if TYPE_CHECKING:
+    from tfmpload.tf.dataset import make_dataset
+
+__all__ = [
+    "Error",
+    "Loader",
+    "SampleError",
+    "SampleTimeout",
+    "StatusError",
+    "WorkerError",
+    "make_dataset",
+    "rng",
+    "sample_info",
+]
+
+# Workers import this package, and must not import TensorFlow with it.
+_LAZY = {
+    "make_dataset": "tfmpload.tf.dataset",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tfmpload' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -1,0 +1,259 @@
+"""The parent's side of a batch, from its indices until it is handed over."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from tfmpload.batches.job import Loaded, Piece, Request
+from tfmpload.batches.stream import Stream
+from tfmpload.errors import Error, SampleError
+from tfmpload.order.plan import Plan, Step
+from tfmpload.samples.arrays import Array, aligned_copy, unpinned
+from tfmpload.samples.contract import difference, unlike_the_others
+from tfmpload.samples.layout import Layout
+from tfmpload.workers.protocol import ALL_ROWS, Slot, Task
+from tfmpload.workers.work import Allocate, Failure, Work, short_repr, task_ids
+
+_MOST_STAND_INS = 20
+
+
+class Batch(NamedTuple):
+    step: Step
+    layout: Layout  # It gives the nesting; the shapes are the arrays'.
+    arrays: list[Array]
+    errors: dict[int, SampleError]  # Of its replaced or dropped samples, by their offset.
+
+    def nested(self) -> Any:
+        return self.layout.build(self.arrays)
+
+
+class PendingBatch(Work):
+    def __init__(self, stream: Stream, plan: Plan, step: Step) -> None:
+        super().__init__(len(step.indices))
+        self.stream, self.plan, self.step = stream, plan, step
+        self._indices = step.indices
+        self._slot: tuple[Slot, Layout] | None = None
+        self._in_slot: list[int] = []
+        self._texts: list[tuple[list[int], dict[int, Array]]] = []
+        self._pieces: list[Piece] = []
+        self._tolerated: dict[int, SampleError] = {}
+        self._tried: dict[int, set[int]] = {}
+        self._fatal: tuple[int, Error] | None = None
+        self._singly = False
+
+    @property
+    def divisible(self) -> bool:
+        return self.stream.is_rowwise
+
+    @property
+    def width(self) -> int:
+        return 1 if self.stream.load_batches else self.size
+
+    @property
+    def nbytes(self) -> int | None:
+        row_bytes = self.stream.row_bytes
+        return None if row_bytes is None else int(row_bytes * self.size)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._fatal is not None
+
+    def name(self, row: int) -> str:
+        if row == ALL_ROWS:
+            return f"the batch of samples {short_repr(self._indices)}"
+        item = self.stream.item(self._indices[row])
+        return f"sample {self._indices[row]}" + (f" ({short_repr(*item)})" if item else "")
+
+    def task_for(self, rows: list[int], allocate: Allocate) -> Task:
+        stream, (epoch, _) = self.stream, self.step.position
+        if self._slot is None and (layout := stream.forecast) is not None:
+            slot = allocate(layout.nbytes(self.size))
+            self._slot = slot and (slot, layout)
+        declared = None
+        if stream.contract is not None and stream.contract.declared:
+            declared = stream.contract.sample if stream.is_rowwise else stream.contract.batch
+        request = Request(
+            self.plan.order.seed,
+            epoch,
+            self.plan.draw_number(epoch, self.step.first),
+            self.size,
+            self._indices if len(rows) == self.size else [self._indices[row] for row in rows],
+            self._slot and (self._slot[0].region, self._slot[1]),
+            declared,
+            self._singly,
+        )
+        return Task(next(task_ids), rows, request, in_place=self._slot is not None)
+
+    def accept(self, task: Task, result: Loaded) -> None:
+        if result.too_large:
+            self._give_up(ALL_ROWS, _no_room(self.size, result.too_large))
+            return
+        rows, failed = task.rows[: result.done], {row for row, _ in result.failures}
+        if result.done < len(task.rows):
+            self.requeue(task.rows[result.done :])
+        self._pieces += result.pieces
+        if self.stream.is_rowwise:
+            self._accept_rows(rows, failed, result)
+        elif failed:
+            self.requeue(row for row in rows if row not in failed)
+        else:
+            self.stream.row_bytes = sum(a.nbytes for a in result.pieces[0].arrays) / len(rows)
+        for row, failure in result.failures:
+            self.fail(row, failure)
+
+    def fail(self, row: int, failure: Failure) -> None:
+        if row == ALL_ROWS:
+            if self.stream.load_batches and not self._singly:
+                self._singly = True
+                self.pardon(row)
+            else:
+                self._give_up(row, self._batch_error(failure))
+            return
+        index, (epoch, _), policy = (
+            self._indices[row],
+            self.step.position,
+            self.stream.faults.on_error,
+        )
+        error = failure.to_error(f"sample {index}", index, epoch, *self.stream.item(index))
+        if policy == "raise":
+            self._give_up(row, error)
+            return
+        first_error = self._tolerated.setdefault(row, error)
+        self.pardon(row)
+        if policy == "drop":
+            if len(self._tolerated) == self.size:
+                reason = (
+                    "Every sample of this batch is bad, so on_error='drop' would leave it empty."
+                )
+                self._give_up(ALL_ROWS, self._tolerated[0].with_note(reason))
+            return
+        tried = self._tried.setdefault(row, set())
+        tried.add(index)
+        stand_in = self.plan.stand_in(epoch, self.step.first + row, self.step.indices[row], tried)
+        if stand_in is None or len(tried) > _MOST_STAND_INS:
+            reason = (
+                f"It can't be replaced: the {len(tried) - 1} others that were tried are bad too."
+            )
+            self._give_up(ALL_ROWS, first_error.with_note(reason))
+        else:
+            self._indices = [*self._indices[:row], stand_in, *self._indices[row + 1 :]]
+            self.requeue([row])
+
+    def requeue(self, rows: Any) -> None:
+        if self._fatal is None or (self.divisible and self._fatal[0] != ALL_ROWS):
+            super().requeue(rows)
+
+    def check(self) -> None:
+        """Fails the samples that don't fit the stream or each other, which may reopen the batch.
+
+        The consumer calls this in batch order, so that timing has no say in who is blamed.
+        """
+        stream = self.stream
+        if stream.is_rowwise:
+            self._check_rows()
+        elif self._pieces:
+            layout, rows, _ = self._pieces[0]
+            stream.adopt(layout)
+            if stream.contract and (objection := stream.contract.objection(layout, batched=True)):
+                self._pieces.clear()
+                if len(rows) == 1:
+                    self.fail(rows[0], Failure(objection))
+                else:
+                    self._give_up(ALL_ROWS, self._batch_error(Failure(objection)))
+
+    def finish(self) -> Batch:
+        """For a batch that is still done after `check`."""
+        if self._fatal is not None:
+            raise self._fatal[1]
+        errors = {self.step.first + row: error for row, error in sorted(self._tolerated.items())}
+        if not self.stream.is_rowwise or (len(self._pieces) == 1 and not self._in_slot):
+            layout, rows, arrays = self._pieces[0]
+            if rows == sorted(rows):
+                return Batch(self.step, layout, arrays, errors)
+        if self._slot is not None and self._in_slot:
+            (_, memory), layout = self._slot
+            arrays = [unpinned(array, len(memory)) for array in layout.views(memory, self.size)]
+        else:
+            layout = self._pieces[0].layout
+            arrays = layout.empty(self.size)
+        for rows, texts in self._texts if self._in_slot else ():
+            for leaf, text in texts.items():
+                arrays[leaf][rows] = text[rows]
+        for _, rows, parts in self._pieces:
+            for array, part in zip(arrays, parts, strict=True):
+                array[rows] = part
+        if errors and self.stream.faults.on_error == "drop":
+            kept = [row for row in range(self.size) if row not in self._tolerated]
+            arrays = [aligned_copy(array[kept]) for array in arrays]
+        return Batch(self.step, layout, arrays, errors)
+
+    def _accept_rows(self, rows: list[int], failed: set[int], result: Loaded) -> None:
+        if failed or result.pieces:
+            elsewhere = failed.union(*(piece.rows for piece in result.pieces))
+            rows = [row for row in rows if row not in elsewhere]
+        self._in_slot += rows
+        if result.texts and rows:
+            self._texts.append((rows, result.texts))
+        commonest = max(result.pieces, key=lambda piece: len(piece.rows), default=None)
+        if commonest is not None and len(commonest.rows) > len(rows):
+            self.stream.observe(commonest.layout)
+        elif rows and self._slot is not None:
+            self.stream.observe(self._slot[1])
+
+    def _check_rows(self) -> None:
+        stream = self.stream
+        groups = [(piece.layout, piece.rows) for piece in self._pieces]
+        if self._slot is not None and self._in_slot:
+            groups.append((self._slot[1], self._in_slot))
+        contract = stream.contract
+        objections = {
+            layout: contract and contract.objection(layout, batched=False) for layout, _ in groups
+        }
+        fitting = [group for group in groups if not objections[group[0]]]
+        if fitting:
+            winner = fitting[0][0] if len(objections) == 1 else self._commonest(fitting)
+            if stream.first is None:
+                stream.adopt(winner.batched(self.size))
+            for layout, _ in fitting:
+                if layout != winner and (found := difference(layout.tree, winner.tree)):
+                    objections[layout] = unlike_the_others(found)
+        if any(objections.values()):
+            self._pieces = [piece for piece in self._pieces if not objections[piece.layout]]
+            if self._slot is not None and objections.get(self._slot[1]):
+                self._in_slot, self._texts = [], []
+            misfits = {row: objections[layout] for layout, rows in groups for row in rows}
+            for row, objection in sorted(misfits.items()):
+                if objection:
+                    self.fail(row, Failure(objection))
+
+    def _commonest(self, groups: list[tuple[Layout, list[int]]]) -> Layout:
+        """A tie goes to the layout of the stream's first batch, or else to the earliest row."""
+        votes: Counter[Layout] = Counter()
+        for layout, rows in sorted(groups, key=lambda group: min(group[1])):
+            votes[layout] += len(rows)
+        first = self.stream.first
+        usual = first and first.with_shapes([leaf.shape[1:] for leaf in first.leaves])
+        return max(votes, key=lambda layout: (votes[layout], layout == usual))
+
+    def _give_up(self, row: int, error: Error) -> None:
+        """Of several bad rows the first is reported, whichever failed first."""
+        if self._fatal is None or row < self._fatal[0]:
+            self._fatal = row, error
+        # While no sample has loaded, the other rows may still show what the batches are like.
+        explores = self.stream.row_bytes is None and not self.suspects
+        if not self.divisible or row == ALL_ROWS:
+            self.waiting = []
+        elif not explores:
+            self.waiting = [other for other in self.waiting if other < row]
+
+    def _batch_error(self, failure: Failure) -> SampleError:
+        return failure.to_error(self.name(ALL_ROWS), self._indices, self.step.position.epoch)
+
+
+def _no_room(rows: int, nbytes: int) -> Error:
+    return Error(
+        f"A batch of {rows} takes {nbytes / 1e9:.2f} GB, and there is not enough memory available "
+        "to load one while another is in use. Use a smaller batch_size, or smaller samples: "
+        "for example uint8, converted in the model."
+    )

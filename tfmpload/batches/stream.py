@@ -1,0 +1,48 @@
+"""What the batches of one loader have in common, and what the earlier ones teach."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tfmpload.batches.job import Faults, Recipe
+from tfmpload.samples.contract import Contract
+from tfmpload.samples.layout import Layout
+from tfmpload.samples.sources import is_plain
+
+_STEADY_AFTER = 8
+
+
+class Stream:
+    def __init__(self, recipe: Recipe, faults: Faults) -> None:
+        self.source = recipe.source
+        self.is_rowwise = recipe.is_rowwise
+        self.load_batches = recipe.load_batches
+        self.faults = faults
+        self.contract: Contract | None = None
+        self.first: Layout | None = None  # Of the first batch that was read, as a batch.
+        self.row_bytes: float | None = None
+        self._source_is_plain = is_plain(recipe.source)
+        self._latest: Layout | None = None
+        self._doubt = 0
+
+    @property
+    def forecast(self) -> Layout | None:
+        """The layout to prepare slots for. A wrong guess costs a copy, and changes nothing."""
+        return None if self._doubt else self._latest
+
+    def observe(self, sample: Layout) -> None:
+        if sample is self._latest or sample == self._latest:
+            self._doubt = max(0, self._doubt - 1)
+        else:
+            self._doubt = 0 if self._latest is None else _STEADY_AFTER
+            self._latest, self.row_bytes = sample, sample.nbytes(64) / 64
+
+    def adopt(self, batch: Layout) -> None:
+        """The first batch fixes the structure and the dtypes. Shapes may go on changing."""
+        if self.first is None:
+            self.first = batch
+            self.contract = self.contract or Contract(batch.with_shapes([None] * len(batch.leaves)))
+
+    def item(self, index: int) -> tuple[Any, ...]:
+        """`(source[index],)`, or nothing if that would run the user's code in the parent."""
+        return (self.source[index],) if self._source_is_plain else ()

@@ -1,0 +1,1 @@
+"""Which sample comes when, and with which random draws. Pure: no processes."""

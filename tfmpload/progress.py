@@ -1,0 +1,123 @@
+"""Where the consumer is, and where its next pass starts. Pure: it loads nothing."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import warnings
+from dataclasses import dataclass
+
+from tfmpload.errors import SampleError
+from tfmpload.order.plan import Plan, Position
+from tfmpload.order.sampler import InOrder
+from tfmpload.status import Place
+
+logger = logging.getLogger("tfmpload")
+
+_ABANDONED_PASSES_ALLOWED = 1
+
+
+@dataclass
+class Cursor:
+    """One reader's own place. A seek makes it stale."""
+
+    plan: Plan
+    position: Position
+    generation: int
+
+
+class Progress:
+    def __init__(self, plan: Plan, max_errors: int) -> None:
+        self.generation = 0
+        self.errors: dict[Position, SampleError] = {}
+        self._max_errors = max_errors
+        self._lock = threading.RLock()
+        self._sought = Place(plan, Position(0, 0))
+        self._start = self._position = self._sought.position
+        self._bad_offsets: dict[int, set[int]] = {}  # By epoch, since the last seek.
+        self._abandoned = 0
+        self._has_warned = False
+
+    @property
+    def plan(self) -> Plan:
+        return self._sought.plan
+
+    @property
+    def start(self) -> Position:
+        return self._start
+
+    @property
+    def position(self) -> Position:
+        return self._position
+
+    def place(self, position: Position | None = None) -> Place:
+        """What a status says of the consumer's position, or of one that it has passed."""
+        with self._lock:
+            position = position or self.position
+            return Place(self.plan, position, self._bad_before(position))
+
+    def seek(self, place: Place) -> None:
+        with self._lock:
+            self.generation += 1
+            self._sought = place
+            self._start = self._position = place.position
+            self._bad_offsets = {}
+            self._abandoned = 0
+
+    def cursor(self) -> Cursor:
+        with self._lock:
+            return Cursor(self.plan, self._start, self.generation)
+
+    def rewind(self) -> None:
+        """A new iterator sets the status back to the start of its pass."""
+        with self._lock:
+            # A look at the first batch is not what the warning is about.
+            was_abandoned = self.position > self.plan.advance(self._start, 1)
+            self._position = self._start
+            self._abandoned += was_abandoned
+        order = self.plan.order
+        is_random = not isinstance(order.sampler, InOrder) and not order.same_each_epoch
+        if was_abandoned and is_random and self._abandoned == _ABANDONED_PASSES_ALLOWED + 1:
+            self._warn_of_repeats()
+
+    def hand_over(
+        self, cursor: Cursor, following: Position, errors: dict[int, SampleError]
+    ) -> bool:
+        """Moves the cursor, and the status with it. False if a seek has come in between."""
+        with self._lock:
+            if cursor.generation != self.generation:
+                return False
+            for offset, error in errors.items():
+                self._tolerate(Position(cursor.position.epoch, offset), error)
+            cursor.position = self._position = following
+            if following.epoch > self._start.epoch:
+                self._start, self._abandoned = Position(following.epoch, 0), 0
+            return True
+
+    def _tolerate(self, position: Position, error: SampleError) -> None:
+        if self._bad_before(position) >= self._max_errors:
+            raise error.with_note(
+                f"That is more than max_errors={self._max_errors} bad samples in epoch "
+                f"{position.epoch}. The earlier ones are in loader.errors."
+            )
+        self._bad_offsets.setdefault(position.epoch, set()).add(position.offset)
+        if position not in self.errors:
+            self.errors[position] = error
+            logger.warning("Going on without a bad sample: %s", error)
+
+    def _bad_before(self, position: Position) -> int:
+        _, sought, earlier = self._sought
+        since = sum(
+            offset < position.offset for offset in self._bad_offsets.get(position.epoch, ())
+        )
+        return since + (earlier if sought.epoch == position.epoch else 0)
+
+    def _warn_of_repeats(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Epoch {self._start.epoch} keeps being left unfinished, as by dataset.take(n) or "
+                "break, so every pass repeats the same samples. For shorter epochs, use "
+                "dataset.repeat() with steps_per_epoch, or call skip_epoch() after each pass.",
+                stacklevel=4,
+            )

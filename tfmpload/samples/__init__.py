@@ -1,0 +1,1 @@
+"""What a source and a sample are, and how samples become arrays."""

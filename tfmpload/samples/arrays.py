@@ -1,0 +1,149 @@
+"""From one value in a sample to one array, without changing it silently."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+ALIGNMENT = 64  # TensorFlow copies an array that starts anywhere else.
+TEXT = np.dtype(object)  # NumPy's own string types would cut trailing zero bytes.
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+_STRINGS = (str, bytes, bytearray, os.PathLike)
+_PYTHON_DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float32, "c": np.complex64}
+
+
+class Unfit(ValueError):
+    """A value that can't be part of a batch. The text goes on from 'sample 3 ...'."""
+
+    place: int | None = None  # A `collate` may say which of its samples is meant.
+
+
+def is_one_array(values: list[Any]) -> bool:
+    """Whether a list is one array, and not a tuple of separate parts."""
+    kinds = set(map(type, values))
+    return any(all(issubclass(kind, group) for kind in kinds) for group in (_NUMBERS, _STRINGS))
+
+
+def to_array(value: Any, name: str, declared: np.dtype[Any] | None = None) -> Array:
+    """Arrays keep their dtype. Python's numbers take the `declared` one if that loses nothing."""
+    if isinstance(value, _STRINGS):
+        return _text(np.array(_string(value), TEXT), name)
+    if isinstance(value, (list, tuple)):
+        return _from_list(value, name, declared)
+    if isinstance(value, (int, float, complex)) and not isinstance(value, np.generic):
+        return _from_python(value, name, declared)
+    array = _from_array_like(value, name)
+    if array.dtype.kind in "OSUT":
+        return _text(array.astype(TEXT), name)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def aligned_copy(array: Array) -> Array:
+    if array.nbytes < 1 << 14:  # Aligning it would cost more than TensorFlow's copy.
+        return array.copy()
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def aligned_size(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+def unpinned(array: Array, block_bytes: int) -> Array:
+    """Copies a small part out of a large block: who keeps the labels must not keep the images."""
+    return aligned_copy(array) if array.nbytes * 16 < block_bytes else array
+
+
+def _string(value: Any) -> str | bytes:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)  # type: ignore[no-any-return]
+    return str.__str__(value) if isinstance(value, str) else bytes(value)
+
+
+def _text(array: Array, name: str) -> Array:
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flatten()
+    for place, value in enumerate(flat):
+        if type(value) not in (str, bytes):
+            if not isinstance(value, _STRINGS):
+                raise Unfit(
+                    f"has {name} with a {type(value).__name__} in an array of objects.\n"
+                    "Return numbers in an array with a numeric dtype."
+                )
+            flat[place] = _string(value)
+    return flat.reshape(array.shape)
+
+
+def _from_array_like(value: Any, name: str) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
+        raise Unfit(f"has {name} as a masked array.\nReturn its .filled() and its mask apart.")
+    if not any(hasattr(value, way) for way in ("__array__", "__array_interface__")):
+        what = "None" if value is None else f"a {type(value).__name__}"
+        raise Unfit(
+            f"has {what} as {name}.\n"
+            "Return arrays, numbers or strings, nested in tuples or dicts if you like."
+        )
+    try:
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return value.numpy(force=True)  # type: ignore[no-any-return]
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Unfit(f"has {name} that NumPy can't read: {error}") from error
+
+
+def _from_list(values: Any, name: str, declared: np.dtype[Any] | None) -> Array:
+    kinds = set(map(type, values))
+    if not kinds:
+        return np.empty(0, np.float32 if declared is None else declared)
+    if all(issubclass(kind, _NUMBERS) and not issubclass(kind, np.generic) for kind in kinds):
+        return _from_python(values, name, declared)
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return np.array(values)
+    parts = [to_array(value, name, declared) for value in values]
+    if len({(part.dtype, part.shape) for part in parts}) > 1:
+        raise Unfit(f"has {name} as a list of unequal parts.\nReturn one array.")
+    return np.stack(parts)
+
+
+def _from_python(values: Any, name: str, declared: np.dtype[Any] | None) -> Array:
+    exact = np.array(values)
+    whole = isinstance(values, int) or (
+        isinstance(values, (list, tuple)) and all(isinstance(value, int) for value in values)
+    )
+    if whole and exact.dtype.kind not in "bi":  # NumPy turns integers beyond int64 into floats.
+        exact = np.array(values, object)
+    usual = np.dtype(_PYTHON_DTYPES.get(exact.dtype.kind, np.int64))
+    dtype = usual if declared is None or declared.kind not in "iufcV" else declared
+    if usual.kind == "c" and dtype.kind != "c":
+        dtype = usual
+    try:
+        with np.errstate(all="ignore"):
+            array = exact.astype(dtype)
+        # Floats are rounded by the rule for them, but may not overflow.
+        rounds = usual.kind in "fc" and dtype.kind in "fcV"
+        fits = (np.isinf(array) == np.isinf(exact)).all() if rounds else (array == exact).all()
+    except OverflowError:
+        fits = False
+    if not fits:
+        raise Unfit(
+            f"has {name} {values!r:.60}, which {dtype} can't hold.\n"
+            "Return a NumPy value of the dtype that you want."
+        )
+    return array

@@ -1,0 +1,101 @@
+"""What every batch of a stream must look like, and the words for one that doesn't."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tfmpload.samples.arrays import TEXT
+from tfmpload.samples.layout import Layout, Leaf, Node, child_name
+
+
+class Difference(NamedTuple):
+    aspect: str  # "structure", "dtype" or "shape"
+    name: str
+    found: str
+    expected: str
+
+    def __str__(self) -> str:
+        return f"has {self.name + ' ' if self.name else ''}{self.aspect} {self.found}"
+
+
+class Contract:
+    """An expected batch layout, in which a shape or a size of None allows any.
+
+    `declared` says that it is the user's `output_signature`, and not inferred from a batch.
+    """
+
+    def __init__(self, batch: Layout, *, declared: bool = False) -> None:
+        self.batch = batch
+        self.sample = batch.with_shapes([leaf.shape and leaf.shape[1:] for leaf in batch.leaves])
+        self.declared = declared
+        self._last_fit: tuple[Layout, bool] | None = None
+
+    def objection(self, layout: Layout, *, batched: bool) -> str | None:
+        """Why this sample or batch doesn't fit, with the way out; None if it does."""
+        if self._last_fit == (layout, batched):
+            return None
+        found = difference(layout.tree, (self.batch if batched else self.sample).tree)
+        if found is None:
+            self._last_fit = layout, batched
+            return None
+        if self.declared:
+            return (
+                f"{found}; output_signature says {found.expected}.\n"
+                "Nothing is converted silently: change load() or output_signature."
+            )
+        if found.aspect != "shape":
+            return unlike_the_others(found)
+        return (
+            f"{found}; the others have {found.expected}.\n"
+            "Return one shape from load(), or pass output_signature with None for the sizes "
+            "that change between batches."
+        )
+
+
+def unlike_the_others(found: Difference) -> str:
+    padding = ", or pad them in collate" if found.aspect == "shape" else ""
+    return (
+        f"{found}; the others have {found.expected}.\n"
+        f"Return one {found.aspect} from load(){padding}."
+    )
+
+
+def difference(found: Node, expected: Node, name: str = "") -> Difference | None:
+    """The first place where `found` is not what is `expected`."""
+    if isinstance(found, Leaf) and isinstance(expected, Leaf):
+        if found.dtype != expected.dtype:
+            return Difference("dtype", name, _dtype(found), _dtype(expected))
+        if not _shape_fits(found.shape, expected.shape):
+            return Difference("shape", name, str(found.shape), str(expected.shape))
+        return None
+    if (
+        isinstance(found, Leaf)
+        or isinstance(expected, Leaf)
+        or (found.kind, found.keys) != (expected.kind, expected.keys)
+    ):
+        return Difference("structure", name, _structure(found), _structure(expected))
+    for key, child, wanted in zip(found.keys, found.children, expected.children, strict=True):
+        if inner := difference(child, wanted, child_name(name, found.kind, key)):
+            return inner
+    return None
+
+
+def _shape_fits(shape: Any, expected: Any) -> bool:
+    return expected is None or (
+        len(shape) == len(expected)
+        and all(wanted in (None, size) for size, wanted in zip(shape, expected, strict=True))
+    )
+
+
+def _dtype(leaf: Leaf) -> str:
+    return "string" if leaf.dtype == TEXT else str(leaf.dtype)
+
+
+def _structure(node: Node) -> str:
+    if isinstance(node, Leaf):
+        return "array"
+    parts = [_structure(child) for child in node.children]
+    if node.kind is dict:
+        pairs = zip(node.keys, parts, strict=True)
+        return "{" + ", ".join(f"{key!r}: {part}" for key, part in pairs) + "}"
+    return f"{'' if node.kind is tuple else node.kind.__name__}({', '.join(parts)})"

@@ -1,0 +1,110 @@
+"""`make_dataset`: a loader's batches as a `tf.data.Dataset`, in the same memory."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from tfmpload.errors import Error
+from tfmpload.loader import Loader
+from tfmpload.tf import interrupt, signature
+
+_REQUIRED: Any = inspect.Parameter.empty
+
+
+def make_dataset(
+    source: Any,
+    load: Callable[[Any], Any] | str | None = None,
+    *,
+    batch_size: int | None = _REQUIRED,
+    output_signature: Any = None,
+    load_batches: bool = False,
+    collate: Callable[[list[Any]], Any] | None = None,
+    setup: Callable[[], object] | None = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+    same_each_epoch: bool = False,
+    drop_remainder: bool = False,
+    shard: tuple[int, int] | None = None,
+    num_workers: int | None = None,
+    threads_per_worker: int = 1,
+    capacity: int | None = None,
+    retries: int = 0,
+    on_error: Literal["raise", "replace", "drop"] = "raise",
+    max_errors: int = 100,
+    timeout: float | None = None,
+) -> tf.data.Dataset:
+    """A dataset whose every pass is one epoch of a `Loader`, which it has as `.loader`.
+
+    Takes `Loader`'s arguments, or one ready `Loader` as `source`.
+
+    Args:
+        output_signature: `tf.TensorSpec`s nested like a batch, with None for sizes that change.
+            By default it is inferred from the first batch, which this call then waits for.
+    """
+    options = dict(locals())
+    del options["source"], options["output_signature"]
+    loader = _loader(source, options)
+    interrupt.watch()
+    try:
+        return _dataset(loader, output_signature)
+    except BaseException:
+        if loader is not source:  # The traceback would keep its workers alive.
+            loader.close()
+        raise
+
+
+def _loader(source: Any, options: dict[str, Any]) -> Loader:
+    if not isinstance(source, Loader):
+        if options["batch_size"] is _REQUIRED:
+            raise TypeError(
+                "make_dataset needs batch_size: a number, or None if items are batches."
+            )
+        return Loader(source, **options)
+    defaults = {"load": None, **(make_dataset.__kwdefaults__ or {})}
+    if given := [name for name, value in options.items() if value != defaults[name]]:
+        raise TypeError(f"With a ready Loader, pass {', '.join(given)} to the Loader itself.")
+    return source
+
+
+def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
+    plan = loader._progress.plan
+    if output_signature is None:
+        contract = signature.inferred(loader)
+    else:
+        contract = signature.declared(loader, output_signature)
+    spec = signature.element_spec(contract)
+    loader._feed.require(contract)
+    loader._feed.start(plan, loader._progress.start, loads=False)
+
+    batches = tf.data.Dataset.from_generator(_one_epoch(loader), output_signature=spec)
+    # Keras needs a known length, or a short first epoch caps all later ones. This reports one
+    # and, unlike assert_cardinality, allows the short pass that follows a restore.
+    nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
+    dataset = batches.concatenate(nothing.repeat()).take(len(loader))
+
+    options = tf.data.Options()
+    # Reading ahead would put the status ahead of the consumer, and the buffer does it anyway.
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_warm_start = False
+    if plan.order.shard_count > 1:
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    dataset = dataset.with_options(options)
+    dataset.loader = loader
+    return dataset
+
+
+def _one_epoch(loader: Loader) -> Callable[[], Iterator[Any]]:
+    # Some versions of TensorFlow never let go of a generator. The dataset owns the loader.
+    reference = weakref.ref(loader)
+
+    def generate() -> Iterator[Any]:
+        if (owned := reference()) is None:
+            raise Error("The dataset from make_dataset is gone. Keep it for as long as it is read.")
+        return iter(owned)
+
+    return generate

@@ -1,0 +1,86 @@
+"""Lets Ctrl-C through while the main thread waits for a batch inside TensorFlow.
+
+Python runs signal handlers only on the main thread, and only between bytecodes. But it writes
+each signal's number to a wake-up descriptor at once, and another thread can listen there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+from tfmpload.workers.buffer import interrupt_waiting
+
+_LOOK_SECONDS = 0.1
+_LOOKS = 50
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self._heard, self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        self._forward_to: tuple[int, int] | None = None  # A descriptor, and its file's inode.
+        threading.Thread(target=self._listen, name="tfmpload-interrupt", daemon=True).start()
+
+    def install(self) -> None:
+        previous = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        if previous != self._wakeup:  # An event loop may be listening too.
+            self._forward_to = None
+            with contextlib.suppress(OSError):
+                self._forward_to = previous, os.fstat(previous).st_ino
+
+    def uninstall(self) -> None:
+        if (previous := signal.set_wakeup_fd(-1)) != self._wakeup:
+            signal.set_wakeup_fd(previous)
+
+    def _listen(self) -> None:
+        while numbers := os.read(self._heard, 64):
+            with contextlib.suppress(OSError):
+                if self._forward_to and os.fstat(self._forward_to[0]).st_ino == self._forward_to[1]:
+                    os.write(self._forward_to[0], numbers)
+            # A handler of the user's own may mean to let the step finish.
+            is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            if signal.SIGINT in numbers and is_default:
+                _free_main_thread()
+
+
+def _free_main_thread() -> None:
+    """Fails the waiting reads for as long as the main thread stays stuck where it was."""
+    stuck_at = _main_thread_place()
+    for _ in range(_LOOKS):
+        time.sleep(_LOOK_SECONDS)
+        if _main_thread_place() != stuck_at:
+            return
+        interrupt_waiting()
+
+
+def _main_thread_place() -> object:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame and (frame, frame.f_lasti)
+
+
+_watcher: _Watcher | None = None
+
+
+def watch() -> None:
+    """Only the main thread can set this up; on any other it does nothing."""
+    global _watcher
+    if threading.current_thread() is threading.main_thread():
+        if _watcher is None or _watcher.pid != os.getpid():
+            _watcher = _Watcher()
+        _watcher.install()
+
+
+def _in_forked_child() -> None:
+    if _watcher is not None:  # The child's signals are not the parent's.
+        with contextlib.suppress(ValueError, OSError):
+            _watcher.uninstall()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_forked_child)

@@ -1,0 +1,1 @@
+"""Self-healing workers behind an ordered, bounded buffer, for any kind of job."""

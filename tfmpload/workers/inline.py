@@ -1,0 +1,80 @@
+"""The buffer for `num_workers=0`: an entry is loaded by the consumer, when it asks for it."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tfmpload.errors import WorkerError
+from tfmpload.order.draws import borrowed_generators
+from tfmpload.samples.arrays import Array
+from tfmpload.workers.protocol import Job, Region
+from tfmpload.workers.work import Work
+
+
+class CallerLane:
+    """A lane with no deadline, no shared memory and nobody watching."""
+
+    in_caller = True
+
+    def begin(self, task: int, row: int) -> bool:
+        return True
+
+    def rest(self) -> None:
+        pass
+
+    def view(self, region: Region) -> Array:
+        raise LookupError("This lane shares no memory, so no task of it can have a slot.")
+
+    def map(self, function: Callable[[Any, int], Any], values: Sequence[int]) -> list[Any]:
+        return [function(self, value) for value in values]
+
+
+class InlineBuffer:
+    """Stands in for `Buffer`."""
+
+    def __init__(self, job: Job) -> None:
+        self.window: deque[Work] = deque()
+        self.error: BaseException | None = None
+        self.lock = threading.RLock()
+        self._job = job
+        try:
+            with borrowed_generators():
+                job.setup()
+        except Exception as error:
+            raise WorkerError(f"Loading could not start: {error!r}") from error
+
+    def capacity(self, typical: Work) -> int:
+        return 1
+
+    def extend(self, works: Iterable[Work]) -> None:
+        self.window.extend(works)
+
+    def rearrange(self, works: list[Work]) -> None:
+        self.window = deque(works)
+
+    def front(self, gives_up: Callable[[], bool] = lambda: False) -> Work | None:
+        work = self.window[0]
+        while work.waiting:
+            task = work.claim(len(work.waiting), lambda nbytes: None)
+            try:
+                with borrowed_generators():
+                    result = self._job.run(task, CallerLane())
+            except BaseException:
+                work.requeue(task.rows)
+                raise
+            finally:
+                work.running -= 1
+            work.accept(task, result)
+        return work
+
+    def nudge(self) -> None:
+        pass
+
+    def ready(self, most: int) -> int:
+        return int(bool(self.window) and self.window[0].done)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,71 @@
+"""Keeps track of children that the user's code forks, which inherit more than is good for them."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import weakref
+from typing import Protocol
+
+
+class Inheritance(Protocol):
+    def disown(self) -> None:
+        """Runs in a forked child, to close what would keep the parent's workers alive."""
+
+
+lock = threading.RLock()  # No fork happens while this is held.
+inheritances: weakref.WeakSet[Inheritance] = weakref.WeakSet()
+
+_count = 0
+_pipes: dict[int, int] = {}  # For each fork, a pipe that closes when the child ends or execs.
+_childs_end: list[int] = []
+
+
+def count() -> int:
+    """How many forks there have been; also the number that the next one gets."""
+    return _count
+
+
+def living() -> list[int]:
+    """The numbers of the forks that may still be reading this process's shared memory."""
+    with lock:
+        poll = select.poll()
+        for pipe in _pipes.values():
+            poll.register(pipe, select.POLLIN)
+        closed = {pipe for pipe, _ in poll.poll(0)}
+        for number, pipe in list(_pipes.items()):
+            if pipe in closed:
+                os.close(_pipes.pop(number))
+        return list(_pipes)
+
+
+def _before() -> None:
+    global _count
+    lock.acquire()
+    number, _count = _count, _count + 1
+    if inheritances:
+        living()
+        _pipes[number], end = os.pipe()
+        _childs_end.append(end)
+
+
+def _in_parent() -> None:
+    while _childs_end:
+        os.close(_childs_end.pop())
+    lock.release()
+
+
+def _in_child() -> None:
+    global lock
+    lock = threading.RLock()
+    _childs_end.clear()
+    while _pipes:
+        os.close(_pipes.popitem()[1])
+    for inheritance in list(inheritances):
+        inheritance.disown()
+    inheritances.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,158 @@
+"""The parent's handle on one worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tfmpload.errors import WorkerError
+from tfmpload.workers.local import beacon, forks
+from tfmpload.workers.local.memory import nameless_file
+from tfmpload.workers.local.wire import Channel
+from tfmpload.workers.protocol import Activity
+
+# A fresh interpreter: a fork of a process with TensorFlow's threads can deadlock, and
+# multiprocessing's spawn would run the user's script again, with its import of TensorFlow.
+_PROGRAM = """\
+import json, sys  # tfmpload worker
+sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1])
+from tfmpload.workers.local.worker import main
+main(*arguments)
+"""
+
+_ONE_THREAD = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+    "RAYON_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+)
+_STACK_WAIT_SECONDS = 0.5
+
+
+def worker_environment() -> dict[str, str]:
+    """What to set on top of the parent's environment."""
+    defaults = dict.fromkeys(_ONE_THREAD, "1")
+    defaults["PYTHONHASHSEED"] = "0"  # Or `hash(word)` and the order of a set vary by worker.
+    defaults["TF_CPP_MIN_LOG_LEVEL"] = "2"
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    return {**unset, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
+class Launcher:
+    """Starts workers in the surroundings that the parent had at first, so that all are alike."""
+
+    def __init__(self, parcel: int, arena: int, threads: int) -> None:
+        self.shared, self.threads = (parcel, arena), threads
+        self.environment = {**os.environ, **worker_environment()}
+        self.folder = os.getcwd()
+        # The package may have been found through an import hook, or in another directory.
+        self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]
+        self.argv = list(sys.argv) if sum(map(len, sys.argv)) < 1 << 14 else sys.argv[:1]
+
+
+class Process:
+    def __init__(self, launcher: Launcher) -> None:
+        self._threads = launcher.threads
+        self._stack_start = beacon.size(launcher.threads)
+        try:
+            with forks.lock, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+                mine, other = socket.socketpair()
+                ours.enter_context(mine).setblocking(False)
+                theirs.enter_context(other).setblocking(True)
+                lifeline, held_end = os.pipe()
+                theirs.callback(os.close, lifeline)
+                ours.callback(os.close, held_end)
+                self._notes = nameless_file("beacon")
+                ours.callback(os.close, self._notes)
+                os.write(self._notes, bytes(self._stack_start))
+                descriptors = (other.fileno(), lifeline, self._notes, *launcher.shared)
+                self._process = _spawn(launcher, descriptors)
+                self._descriptors = ours.pop_all()
+                forks.inheritances.add(self)
+        except OSError as error:
+            raise WorkerError(
+                f"A worker process could not be started: {error}. Use fewer workers, or "
+                "num_workers=0 to load in this process."
+            ) from error
+        self.pid = self._process.pid
+        self.channel = Channel(mine)
+
+    def activities(self) -> list[Activity]:
+        return beacon.read(self._notes, self._threads)
+
+    def stack(self) -> str:
+        """What `faulthandler` wrote as it crashed, or writes now when asked."""
+        if self._process.poll() is None:
+            self._stack_start = seen = os.fstat(self._notes).st_size
+            self._process.send_signal(signal.SIGUSR2)
+            deadline = time.monotonic() + _STACK_WAIT_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                before, seen = seen, os.fstat(self._notes).st_size
+                if self._stack_start < seen == before:
+                    break
+        text = os.pread(self._notes, 1 << 20, self._stack_start)
+        self._stack_start += len(text)
+        return _without_idle_threads(text.decode(errors="replace"))
+
+    def cause_of_death(self) -> tuple[str, bool]:
+        """For a worker whose socket has closed: the words, and whether it was killed."""
+        if not self.has_ended(1.0):
+            return "a closed connection", False
+        code = self._process.returncode
+        if code >= 0:
+            return f"exit code {code}", False
+        names = {number.value: number.name for number in signal.Signals}
+        return f"signal {names.get(-code, -code)}", -code in (signal.SIGKILL, signal.SIGTERM)
+
+    def has_ended(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(seconds, 0))
+        return self._process.returncode is not None
+
+    def dismiss(self) -> None:
+        """Lets an idle worker exit by itself, and so flush the files that `load` has written."""
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> None:
+        """Ends it, and whatever `load` has started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.has_ended(2.0)  # One that is stuck in the kernel runs no more code either.
+        with forks.lock:
+            self._descriptors.close()
+
+    def disown(self) -> None:
+        self._descriptors.close()
+        self._process.returncode = 0  # It is not the forked child's to wait for.
+
+
+def _spawn(launcher: Launcher, descriptors: tuple[int, ...]) -> subprocess.Popen[bytes]:
+    arguments = json.dumps([launcher.path, launcher.argv, [*descriptors, launcher.threads]])
+    return subprocess.Popen(
+        [sys.executable, "-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, arguments],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=launcher.environment,
+        cwd=launcher.folder,
+        start_new_session=True,  # Ctrl-C is for the parent alone.
+    )
+
+
+def _without_idle_threads(dump: str) -> str:
+    idle = (" in watch\n", " in _courier\n")
+    parts = dump.split("\n\n")
+    return "\n\n".join(part for part in parts if not any(name in part for name in idle)).strip()

@@ -1,0 +1,102 @@
+"""How much CPU and memory this process may use, and the shares that tfmpload takes of it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_MOST_GROWTH = 1 << 30
+_DESCRIPTORS_PER_WORKER = 3
+_ROOT = Path("/")
+
+
+def usable_cpus() -> int:
+    """The CPUs that affinity and cgroup quotas leave to this process."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
+    for folder in _cgroup_folders("cpu"):
+        quota = _numbers(folder / "cpu.max") or (
+            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and quota[0] > 0:
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def available_memory() -> int:
+    free = (limit - used for limit, used in _memory_limits())
+    return max(0, min([psutil.virtual_memory().available, *free]))
+
+
+def buffer_bytes() -> int:
+    """The most that one buffer holds: a quarter of the memory that is available at its start."""
+    return available_memory() // 4
+
+
+def growth_limit(workers: int) -> int:
+    """How much a worker may grow: 1 GB, or less where all together would take over a quarter."""
+    return min(_MOST_GROWTH, total_memory() // (4 * workers))
+
+
+def most_workers() -> int:
+    """One for each CPU, unless they would take over a quarter of the allowed descriptors."""
+    descriptors = os.sysconf("SC_OPEN_MAX") // (4 * _DESCRIPTORS_PER_WORKER)
+    return max(1, min(usable_cpus(), descriptors if descriptors > 0 else 1))
+
+
+def private_bytes(pid: int) -> int:
+    """Memory that is the process's own. USS would count a slot that only it has touched."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each cgroup limit, with what counts against it and can't be dropped like a file cache."""
+    for folder in _cgroup_folders("memory"):
+        for limit_name, used_name, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            if limit := _numbers(folder / limit_name):
+                words = _text(folder / "memory.stat").split()
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                cache = sum(
+                    int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")
+                )
+                yield limit[0], max(0, sum(_numbers(folder / used_name)) - cache)
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and all above it, in version 1 and 2: a limit on any of them binds."""
+    for line in _text(_ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = _ROOT / "sys/fs/cgroup" / (controllers and controller)
+            own = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (own, *own.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """The integers in a file; none if it is missing or says "max"."""
+    try:
+        return [int(word) for word in _text(path).split()]
+    except ValueError:
+        return []
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
