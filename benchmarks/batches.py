@@ -61,7 +61,7 @@ def load_batch(
     workload: Workload,
     indices: Sequence[int],
     threads: int = 0,
-    allocate: Allocator = aligned_empty,
+    allocate: Allocator = np.empty,
 ) -> Batch:
     """Write each sample once into its row.
 
@@ -79,10 +79,8 @@ def load_batch(
 
 
 def stack(samples: Sequence[tuple[np.ndarray, int]]) -> Batch:
-    """Stack loaded samples into an aligned batch."""
     values, stamps = zip(*samples, strict=True)
-    out = aligned_empty((len(values), *values[0].shape), values[0].dtype)
-    return np.stack(values, out=out), np.array(stamps, np.int64)
+    return np.stack(values), np.array(stamps, np.int64)
 
 
 _POOLS: dict[int, ThreadPoolExecutor] = {}

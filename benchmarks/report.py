@@ -7,7 +7,7 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.runner import LIMIT, Result
+from benchmarks.runner import BARS, LIMIT, Result
 
 Results = Mapping[str, Sequence[Result]]
 
@@ -30,15 +30,15 @@ def environment(cores: int) -> dict[str, str]:
 
 
 def ratios(results: Sequence[Result]) -> dict[str, dict[str, float]]:
-    """For each loader that is no peer, its median over the best peer's and over the limit."""
+    """For each of tfmpload's rows, its median over the best peer's and over the other bars."""
     measured = [result for result in results if result.rates]
     peers = [result for result in measured if result.is_peer]
     bars = [max(peers, key=lambda result: result.median)] if peers else []
-    bars += [result for result in measured if result.name == LIMIT]
+    bars += [result for result in measured if result.name in BARS]
     return {
         result.name: {bar.name: result.median / bar.median for bar in bars}
         for result in measured
-        if not result.is_peer and result.name != LIMIT
+        if not result.is_peer and result.name not in BARS
     }
 
 
@@ -53,7 +53,7 @@ def table(workload: str, results: Sequence[Result]) -> str:
         lines.append(f"  {result.name:<16}{figures}  {settings}".rstrip())
     for name, against in ratios(results).items():
         parts = [
-            f"{ratio:.0%} of the limit" if bar == LIMIT else f"{ratio:.2f}x the best peer ({bar})"
+            f"{ratio:.0%} of {bar}" if bar in BARS else f"{ratio:.2f}x the best peer ({bar})"
             for bar, ratio in against.items()
         ]
         if parts:
@@ -90,7 +90,7 @@ def write_chart(path: Path, results: Results) -> None:
                 axes.set_title(f"dashed: limit, {row.median:,.0f}", loc="right", fontsize=8)
                 continue
             spread = [[row.median - min(row.rates)], [max(row.rates) - row.median]]
-            color = "0.7" if row.is_peer else "tab:orange"
+            color = "0.6" if row.is_peer else "0.85" if row.name in BARS else "tab:orange"
             axes.barh(row.name, row.median, xerr=spread, color=color)
         axes.set_title(workload, loc="left", fontweight="bold")
         axes.set_xlabel("samples a second")

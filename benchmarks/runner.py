@@ -1,8 +1,10 @@
 """Interleaved runs of several measurements, and the results that they give."""
 
+import multiprocessing
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +18,8 @@ from benchmarks.timing import samples_per_second
 from benchmarks.workloads import REMOTE_CALLS, Workload
 
 LIMIT = "limit"
+BARE_LOOPS = "bare_loops"
+BARS = ("hand_tuned", BARE_LOOPS, LIMIT)  # Shown for comparison, though they are no peers.
 
 
 @dataclass
@@ -45,6 +49,8 @@ def compare(
         for name, loader in loaders.items()
         if workload.name in loader.best
     ]
+    if workload.load not in (None, loads.remote):
+        trials.append((Result(BARE_LOOPS), partial(_bare_loops, workload, cores)))
     if workload.load is not None:
         trials.append((Result(LIMIT), partial(_limit, workload, cores)))
     return _interleave(trials, runs, seconds)
@@ -90,7 +96,17 @@ def _interleave(trials: list[Trial], runs: int, seconds: float) -> list[Result]:
 def _limit(workload: Workload, cores: int, seconds: float) -> float:
     if workload.load is loads.remote:
         return REMOTE_CALLS / loads.REMOTE_SECONDS
-    return cores * samples_per_second(_bare_loop(workload), workload, seconds)
+    return cores * _bare_rate(workload, seconds)
+
+
+def _bare_loops(workload: Workload, cores: int, seconds: float) -> float:
+    """A bare loop on each core at once. Unlike the limit, they share the memory bus and caches."""
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+        return sum(pool.map(_bare_rate, [workload] * cores, [seconds] * cores))
+
+
+def _bare_rate(workload: Workload, seconds: float) -> float:
+    return samples_per_second(_bare_loop(workload), workload, seconds)
 
 
 def _bare_loop(workload: Workload) -> Iterator[Batch]:

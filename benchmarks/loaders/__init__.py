@@ -13,6 +13,7 @@ MODULES = {
     "torch": "torch_loader",
     "grain": "grain_loader",
     "tensor_slices": "tensor_slices",
+    "hand_tuned": "hand_tuned",
 }
 
 

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.batches import Batch, Recycler, aligned_empty, batch_indices, load_batch
+from benchmarks.batches import Batch, Recycler, batch_indices, load_batch
 from benchmarks.loaders.base import Loader, grid
 from benchmarks.loaders.handover import dtypes, finish
 from benchmarks.workloads import REMOTE_CALLS, Workload
 
 
 @contextmanager
-def _open(
+def open_dataset(
     workload: Workload,
     *,
     calls: int,
@@ -23,8 +23,8 @@ def _open(
     threadpool: int = 0,
     prefetch: int = 2,
 ) -> Iterator[tf.data.Dataset]:
-    """`calls=0` maps serially. `recycle` adds a pool of batch memory, which saves page faults."""
-    allocate = Recycler() if recycle else aligned_empty
+    """`calls=0` maps serially. `recycle` is for the loader `hand_tuned`."""
+    allocate = Recycler() if recycle else np.empty
 
     def batch(step: np.int64) -> Batch:
         return load_batch(workload, batch_indices(workload, int(step)), threads, allocate)
@@ -51,20 +51,19 @@ _BUSY = [
     *grid(calls=[2], whole_batches=[False]),
     *grid(calls=[4], whole_batches=[False], threadpool=[4]),
 ]
-_RECYCLING = grid(calls=[2], recycle=[True], prefetch=[0, 2])
 
 LOADER = Loader(
-    _open,
+    open_dataset,
     best={
-        "large": {"calls": 2, "recycle": True, "prefetch": 0},
-        "jpeg": {"calls": 2, "recycle": True, "prefetch": 0},
+        "large": {"calls": 2, "prefetch": 0},
+        "jpeg": {"calls": 2, "prefetch": 0},
         "tiny": {"calls": 0, "prefetch": 0},
         "python": {"calls": 1},
         "remote": {"calls": 4, "threads": REMOTE_CALLS, "threadpool": 8},
     },
     candidates={
-        "large": _BUSY + _RECYCLING,
-        "jpeg": _BUSY + _RECYCLING,
+        "large": _BUSY,
+        "jpeg": _BUSY,
         "tiny": _BUSY,
         "python": _BUSY,
         "remote": [

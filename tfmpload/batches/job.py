@@ -119,7 +119,8 @@ class BatchJob:
         slot = latest = None
         if request.slot is not None:
             region, layout = request.slot
-            slot = _Rows(layout, layout.views(lane.view(region), request.size))
+            memory = lane.view(region, fills=4 * len(task.rows) >= request.size)
+            slot = _Rows(layout, layout.views(memory, request.size))
         loose: dict[Layout, _Rows] = {}
         failures = []
         done = 0

@@ -168,6 +168,7 @@ class Buffer:
         window = list(self.window)
         if window:
             del window[self._fitting(window[-1]) :]
+        self.pool.expect(len(window))
         self.supervisor.review(lambda: any(work.waiting for work in window))
         now = time.monotonic()
         for worker, message in self._scheduler.assign(window, self.pool.allocate, now):

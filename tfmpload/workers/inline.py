@@ -25,7 +25,7 @@ class CallerLane:
     def rest(self) -> None:
         pass
 
-    def view(self, region: Region) -> Array:
+    def view(self, region: Region, *, fills: bool = False) -> Array:
         raise LookupError("This lane shares no memory, so no task of it can have a slot.")
 
     def map(self, function: Callable[[Any, int], Any], values: Sequence[int]) -> list[Any]:

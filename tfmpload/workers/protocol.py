@@ -59,7 +59,8 @@ class Lane(Protocol):
     def rest(self) -> None:
         """Notes that the time until the next `begin` is nobody's fault."""
 
-    def view(self, region: Region) -> Array: ...
+    def view(self, region: Region, *, fills: bool = False) -> Array:
+        """The memory of a slot. `fills` says that much of it is about to be written."""
 
     def map(self, function: Callable[[Lane, int], Any], values: Sequence[int]) -> list[Any]:
         """Calls the function with a lane and each value, on all of the worker's threads."""
@@ -136,6 +137,9 @@ class WorkerPool(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> Slot | None:
         """Memory that all workers can write to; None if they share none with the parent."""
+
+    def expect(self, entries: int) -> None:  # noqa: B027
+        """Tells how many entries the buffer holds, so that memory for them can be kept at hand."""
 
     @abstractmethod
     def activities(self, worker: int) -> list[Activity]:

@@ -19,6 +19,7 @@ from tfmpload.workers.parcel import Parcel
 from tfmpload.workers.protocol import Region, Slot
 
 _FIRST_SEGMENT = 64 << 20
+_MADV_POPULATE_READ = 22
 _SPARE_SLOTS = 8
 _SPARE_BYTES = 256 << 20
 
@@ -58,12 +59,20 @@ class Segments:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.mapped: dict[int, mmap.mmap] = {}
+        self._prefaulted: set[Region] = set()
 
     def view(self, region: Region) -> Array:
         start, length, offset, size = region
         if start not in self.mapped:
             self.mapped[start] = mmap.mmap(self.descriptor, length, offset=start)
         return np.frombuffer(self.mapped[start], np.uint8, size, offset)
+
+    def prefault(self, region: Region) -> None:
+        """Maps all pages of a region in one call, which is far cheaper than a fault for each."""
+        if region not in self._prefaulted:
+            self._prefaulted.add(region)
+            with contextlib.suppress(OSError):  # Linux before 5.14, and other systems.
+                self.mapped[region[0]].madvise(_MADV_POPULATE_READ, region[2], region[3])
 
 
 class Arena:
@@ -75,6 +84,7 @@ class Arena:
         self._lock = threading.Lock()
         self._end = self._segment_start = self._used = 0
         self._is_closed = False
+        self.window = 0  # So many slots may come back at once, only to be needed again.
         # Slots come back in finalizers, on any thread and at any moment. So that side takes
         # no lock: it only appends to these.
         self._warm: deque[tuple[Region, mmap.mmap]] = deque()  # With their pages still there.
@@ -110,10 +120,13 @@ class Arena:
         if forks_before != forks.count():  # A forked child may still be reading it.
             if not self._is_closed:
                 self._inherited.append((region, mapping, range(forks_before, forks.count())))
-        elif self._is_closed or len(self._warm) >= max(_SPARE_SLOTS, _SPARE_BYTES // region[3]):
+        elif self._is_closed or len(self._warm) >= self._spare_slots(region[3]):
             self._discard(region, mapping)
         else:
             self._warm.append((region, mapping))
+
+    def _spare_slots(self, size: int) -> int:
+        return max(_SPARE_SLOTS, self.window + 2, _SPARE_BYTES // size)
 
     def _discard(self, region: Region, mapping: mmap.mmap) -> None:
         if hasattr(mmap, "MADV_REMOVE"):

@@ -86,6 +86,9 @@ class ProcessPool(WorkerPool):
     def allocate(self, nbytes: int) -> Slot:
         return self._arena.allocate(nbytes)
 
+    def expect(self, entries: int) -> None:
+        self._arena.window = entries
+
     def activities(self, worker: int) -> list[Activity]:
         return self._processes[worker].activities()
 

@@ -89,8 +89,11 @@ class _Lane:
         self._place[0] = 0
         self._start[0] = 0.0
 
-    def view(self, region: Region) -> Array:
-        return self._worker.segments.view(region)
+    def view(self, region: Region, *, fills: bool = False) -> Array:
+        memory = self._worker.segments.view(region)
+        if fills:
+            self._worker.segments.prefault(region)
+        return memory
 
     def map(self, function: Callable[[Any, int], Any], values: Sequence[int]) -> list[Any]:
         worker = self._worker
