@@ -27,6 +27,17 @@ __all__ = [
 # Workers import this package, and must not import TensorFlow with it.
 _LAZY = {
     "make_dataset": "tfmpload.tf.dataset",
+    "CheckpointCallback": "tfmpload.tf.checkpoint",
+    "Monitor": "tfmpload.tf.monitor",
+    "Balanced": "tfmpload.order.samplers",
+    "Blocks": "tfmpload.order.samplers",
+    "Buckets": "tfmpload.order.samplers",
+    "Weighted": "tfmpload.order.samplers",
+    "Pad": "tfmpload.samples.pad",
+    "random_flip": "tfmpload.samples.augment",
+    "class_folders": "tfmpload.samples.folders",
+    "Pool": "tfmpload.pool",
+    "preload": "tfmpload.preloading",
 }
 
 

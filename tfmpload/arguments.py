@@ -47,17 +47,26 @@ def faults(retries: Any, on_error: Any, max_errors: Any, drop_remainder: Any) ->
     )
 
 
-def workers(num_workers: Any, threads: Any, capacity: Any, timeout: Any) -> Workers:
+def workers(num_workers: Any, threads: Any, capacity: Any, timeout: Any, backend: Any) -> Workers:
     return Workers(
         checks.optional_integer("num_workers", num_workers, 0),
         checks.integer("threads_per_worker", threads, 1),
         checks.optional_integer("capacity", capacity, 1),
         checks.optional_seconds("timeout", timeout),
+        checks.choice("backend", backend, "processes", "ray"),
     )
 
 
-def sampler(shuffle: Any) -> Sampler:
-    return Shuffled() if checks.flag("shuffle", shuffle) else InOrder()
+def sampler(sampler: Any, shuffle: Any) -> Sampler:
+    shuffles = checks.flag("shuffle", shuffle)
+    if sampler is None:
+        return Shuffled() if shuffles else InOrder()
+    if not isinstance(sampler, Sampler):
+        raise TypeError(
+            f"sampler must be Balanced, Weighted, Buckets or Blocks, not {sampler!r:.80}. "
+            "For an order of your own, reorder the source."
+        )
+    return sampler
 
 
 def plan(

@@ -11,6 +11,7 @@ from tfmpload.batches.feed import Feed
 from tfmpload.batches.pending import Batch
 from tfmpload.errors import Error, SampleError
 from tfmpload.order.plan import Position
+from tfmpload.order.sampler import Sampler
 from tfmpload.progress import Cursor, Progress
 from tfmpload.status import Place, Status, StatusCodec
 
@@ -33,6 +34,7 @@ class Loader:
         seed: Fixes the order and all random draws. None takes one from `numpy.random`.
         same_each_epoch: Every epoch repeats the first one's order and draws.
         drop_remainder: Leave out the last, short batch.
+        sampler: `Balanced`, `Weighted`, `Buckets` or `Blocks`: it decides the order.
         shard: `(index, count)`: this host's part of each global batch.
         num_workers: None fits the count to the CPUs and memory. 0 loads in the caller.
         threads_per_worker: Samples loaded at once in each worker, for code that waits.
@@ -41,6 +43,7 @@ class Loader:
         on_error: For a bad sample: "raise", "replace" it with another, or "drop" it.
         max_errors: Bad samples tolerated in one epoch.
         timeout: Seconds that one call of `load` may take, in a worker.
+        backend: "processes" on this machine, or "ray" for actors on a Ray cluster.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Loader:
         seed: int | None = None,
         same_each_epoch: bool = False,
         drop_remainder: bool = False,
+        sampler: Sampler | None = None,
         shard: tuple[int, int] | None = None,
         num_workers: int | None = None,
         threads_per_worker: int = 1,
@@ -64,11 +68,12 @@ class Loader:
         on_error: Literal["raise", "replace", "drop"] = "raise",
         max_errors: int = 100,
         timeout: float | None = None,
+        backend: Literal["processes", "ray"] = "processes",
     ) -> None:
         recipe = arguments.recipe(source, load, collate, setup, load_batches, batch_size)
         faults = arguments.faults(retries, on_error, max_errors, drop_remainder)
-        workers = arguments.workers(num_workers, threads_per_worker, capacity, timeout)
-        order = arguments.sampler(shuffle)
+        workers = arguments.workers(num_workers, threads_per_worker, capacity, timeout, backend)
+        order = arguments.sampler(sampler, shuffle)
         plan = arguments.plan(
             len(recipe.source), batch_size, order, seed, same_each_epoch, drop_remainder, shard
         )

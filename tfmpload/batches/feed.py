@@ -172,7 +172,10 @@ class Feed:
     def _empty(self, pending: PendingBatch) -> Batch:
         layout = self.stream.first
         assert layout is not None
-        arrays = [np.zeros(shape and (0, *shape[1:]), dtype) for dtype, shape in layout.leaves]
+        arrays = [
+            np.zeros(shape and (0, *(size or 0 for size in shape[1:])), dtype)
+            for dtype, shape in layout.leaves
+        ]
         return Batch(pending.step, layout, arrays, {})
 
 

@@ -26,6 +26,12 @@ class Unfit(ValueError):
     place: int | None = None  # A `collate` may say which of its samples is meant.
 
 
+class Padded(np.ndarray[Any, Any]):
+    """A batch's array that says which of its axes will have other sizes in other batches."""
+
+    free_axes: tuple[int, ...] = ()
+
+
 def is_one_array(values: list[Any]) -> bool:
     """Whether a list is one array, and not a tuple of separate parts."""
     kinds = set(map(type, values))

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from tfmpload.samples.arrays import Array, aligned_empty, aligned_size, is_one_array, to_array
+from tfmpload.samples.arrays import (
+    Array,
+    Padded,
+    aligned_empty,
+    aligned_size,
+    is_one_array,
+    to_array,
+)
 
 
 class Leaf(NamedTuple):
@@ -122,6 +129,9 @@ def _flatten(value: Any, declared: Node | None, name: str, arrays: list[Array]) 
     if branch is None:
         dtype = declared.dtype if isinstance(declared, Leaf) else None
         arrays.append(array := to_array(value, name or "its value", dtype))
+        if isinstance(value, Padded) and declared is None:
+            sizes = enumerate(array.shape)
+            return Leaf(array.dtype, tuple(None if n in value.free_axes else s for n, s in sizes))
         return Leaf(array.dtype, array.shape)
     kind, keys, order = branch
     guides = {}

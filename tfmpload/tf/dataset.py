@@ -11,7 +11,9 @@ import tensorflow as tf
 
 from tfmpload.errors import Error
 from tfmpload.loader import Loader
+from tfmpload.order.sampler import Sampler
 from tfmpload.tf import interrupt, signature
+from tfmpload.tf.trackable import LoaderState
 
 _REQUIRED: Any = inspect.Parameter.empty
 
@@ -29,6 +31,7 @@ def make_dataset(
     seed: int | None = None,
     same_each_epoch: bool = False,
     drop_remainder: bool = False,
+    sampler: Sampler | None = None,
     shard: tuple[int, int] | None = None,
     num_workers: int | None = None,
     threads_per_worker: int = 1,
@@ -37,8 +40,11 @@ def make_dataset(
     on_error: Literal["raise", "replace", "drop"] = "raise",
     max_errors: int = 100,
     timeout: float | None = None,
+    backend: Literal["processes", "ray"] = "processes",
 ) -> tf.data.Dataset:
     """A dataset whose every pass is one epoch of a `Loader`, which it has as `.loader`.
+
+    Its `.trackable` puts the loader's status into a `tf.train.Checkpoint`.
 
     Takes `Loader`'s arguments, or one ready `Loader` as `source`.
 
@@ -95,6 +101,7 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     dataset = dataset.with_options(options)
     dataset.loader = loader
+    dataset.trackable = LoaderState(loader)
     return dataset
 
 
