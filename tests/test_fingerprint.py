@@ -1,0 +1,155 @@
+"""What makes a preloaded file stale, and what doesn't."""
+
+import importlib
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+from tfmpload.preloaded.fingerprint import fingerprint
+from tfmpload.samples.sources import as_source
+from tfmpload.workers import functions
+
+# Each has a 1 that becomes a 2, in something that `load` or `source` depends on.
+SCRIPTS = {
+    "constant": "load = lambda x: x + 1",
+    "nested code": "load = lambda x: [y + 1 for y in x]",
+    "default": "def load(x, k=1): return x + k",
+    "keyword default": "def load(x, *, k=1): return x + k",
+    "closure": "load = (lambda k: lambda x: x + k)(1)",
+    "global": "K = {'size': [1]}\nload = lambda x: [K for _ in x]",
+    "array": "K = np.full(5000, 1)[::3]\nload = lambda x: K",
+    "set": "K = {'a', 'b', 1}\nload = lambda x: x in K",
+    "pattern": "K = re.compile('1')\nload = lambda x: K.match(x)",
+    "library function": "f = np.log1p if 1 % 2 else np.exp\nload = lambda x: f(x)",
+    "recursive helper": "def f(x): return f(x) + 1\nload = lambda x: f(x)",
+    "cached helper": "f = functools.lru_cache(lambda x: 1)\nload = lambda x: f(x)",
+    "partial": "load = functools.partial(np.round, decimals=1)",
+    "method": "class A:\n def f(self, x): return self.g()\n def g(self): return 1\nload = A().f",
+    "base": "class A:\n k = property(lambda self: 1)\nclass B(A): pass\nload = lambda x: B().k",
+    "attribute": "o = types.SimpleNamespace(k=1, lock=threading.Lock())\nload = lambda x: o.k",
+    "items": "source = [('a', 0), ('b', 1)]",
+    "columns": "source = {'x': np.zeros(2), 'y': np.array([0, 1])}",
+    "shape": "source = np.zeros(4).reshape(1, -1 // 2)",
+    "source's code": "class A(list):\n def __getitem__(self, i): return 1\nsource = A([0])",
+    "source's items": "class A(list): pass\nsource = A([0, 1])",
+}
+
+
+def fingerprint_of(script):
+    names = {"__name__": "__main__", "source": [0], "load": abs}
+    exec(f"import functools, re, threading, types, numpy as np\n{script}", names)
+    return fingerprint(as_source(names["source"]), functions.checked("load", names["load"]))
+
+
+@pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+def test_it_sees_a_change_and_not_what_is_beside_the_point(script):
+    changed = script.replace("1", "2").replace("log2p", "log1p")
+    assert fingerprint_of(script) != fingerprint_of(changed)
+    assert fingerprint_of(script) == fingerprint_of(f"# A comment.\nunused = 3\n{script}")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import own_outer\nload = lambda x: own_outer.own_inner.f(x)",
+        "from own_outer import g as load",
+        "def load(x):\n from own_outer import g\n return g(x)",
+        "load = 'own_outer.py:g'",
+    ],
+)
+def test_it_follows_the_users_modules(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "own_outer.py").write_text("import own_inner\ndef g(x): return own_inner.f(x)")
+
+    def with_helper(text):
+        (tmp_path / "own_inner.py").write_text(text)
+        importlib.invalidate_caches()
+        try:
+            return fingerprint_of(script)
+        finally:
+            sys.modules.pop("own_outer", None)
+            sys.modules.pop("own_inner", None)
+
+    first = with_helper("def f(x): return 1")
+    assert first == with_helper("# A comment.\ndef f(x):\n    return 1")
+    assert first != with_helper("def f(x): return 2")
+
+
+class Folder:
+    def __init__(self, path):
+        self.paths = [path]
+
+
+@pytest.mark.parametrize(
+    "source_of",
+    [lambda p: [p], lambda p: [{"file": str(p)}], lambda p: np.array([str(p)]), Folder],
+)
+def test_it_sees_a_change_in_a_file_that_an_item_names(tmp_path, source_of):
+    (photo := tmp_path / "photo").write_text("old")
+    before = fingerprint(source_of(photo), abs)
+    assert fingerprint(source_of(photo), abs) == before
+    photo.write_text("newer")
+    assert fingerprint(source_of(photo), abs) != before
+
+
+def test_it_sees_the_data_of_other_libraries(tmp_path):
+    pandas, h5py = pytest.importorskip("pandas"), pytest.importorskip("h5py")
+
+    def digests(values):
+        frame = pandas.DataFrame({"name": ["a", "b", "c"][: len(values)], "x": values})
+        with h5py.File(tmp_path / "data.h5", "w") as file:
+            file["x"] = values
+        with h5py.File(tmp_path / "data.h5") as file:
+            return {fingerprint(as_source(each), abs) for each in (frame, frame.name, file["x"])}
+
+    assert len(digests([1, 2]) | digests([1, 2, 3])) == 6
+
+
+def test_it_is_the_same_in_each_run_of_a_script(run_script, monkeypatch):
+    script = textwrap.dedent("""
+        import abc, dataclasses, enum, logging, pathlib, threading, typing
+        from random import random
+        import numpy as np, tfmpload
+
+        class Mode(enum.Enum):
+            FAST = "fast"
+
+        class Base(abc.ABC):
+            @abc.abstractmethod
+            def size(self): ...
+
+        @dataclasses.dataclass
+        class Settings(Base):
+            words: frozenset = frozenset("abcdefgh")
+            sizes: list = dataclasses.field(default_factory=list)
+
+            def size(self):
+                return len(self.words)
+
+        class Sample(typing.NamedTuple):
+            value: float
+
+        settings, logger, lock = Settings(), logging.getLogger("script"), threading.Lock()
+        noise = np.random.rand
+
+        def load(item):
+            with lock:
+                logger.warning("loading")
+            is_known = item.name in {"x", "y", "z", "w"} and Mode.FAST.value
+            return Sample(settings.size() + random() + noise() + bool(is_known))
+
+        for _ in range(2):
+            samples = tfmpload.preload([pathlib.Path("x")], load, path="kept.h5", num_workers=0)
+        print(type(samples[0]) is Sample, samples[0])
+    """)
+    results = []
+    for hash_seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+        results.append(run_script(script))
+    assert [result.stderr for result in results] == ["loading\n", ""]
+    assert results[0].stdout == results[1].stdout
+    assert results[0].stdout.startswith("True Sample(")
