@@ -10,16 +10,35 @@ from tfmpload.loader import Loader
 from tfmpload.order.draws import rng, sample_info
 
 if TYPE_CHECKING:
+    from tfmpload.order.samplers import Balanced, Blocks, Buckets, Weighted
+    from tfmpload.pool import Pool
+    from tfmpload.preloading import preload
+    from tfmpload.samples.augment import random_flip
+    from tfmpload.samples.folders import class_folders
+    from tfmpload.samples.pad import Pad
+    from tfmpload.tf.checkpoint import CheckpointCallback
     from tfmpload.tf.dataset import make_dataset
+    from tfmpload.tf.monitor import Monitor
 
 __all__ = [
+    "Balanced",
+    "Blocks",
+    "Buckets",
+    "CheckpointCallback",
     "Error",
     "Loader",
+    "Monitor",
+    "Pad",
+    "Pool",
     "SampleError",
     "SampleTimeout",
     "StatusError",
+    "Weighted",
     "WorkerError",
+    "class_folders",
     "make_dataset",
+    "preload",
+    "random_flip",
     "rng",
     "sample_info",
 ]

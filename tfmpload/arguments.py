@@ -11,7 +11,7 @@ from tfmpload.batches.job import Faults, Recipe
 from tfmpload.order.plan import Order, Plan
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
 from tfmpload.samples.sources import as_source
-from tfmpload.workers import functions
+from tfmpload.workers import backends, functions
 from tfmpload.workers.protocol import Workers
 
 
@@ -53,7 +53,7 @@ def workers(num_workers: Any, threads: Any, capacity: Any, timeout: Any, backend
         checks.integer("threads_per_worker", threads, 1),
         checks.optional_integer("capacity", capacity, 1),
         checks.optional_seconds("timeout", timeout),
-        checks.choice("backend", backend, "processes", "ray"),
+        backends.checked(backend),
     )
 
 

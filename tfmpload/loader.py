@@ -77,7 +77,7 @@ class Loader:
         plan = arguments.plan(
             len(recipe.source), batch_size, order, seed, same_each_epoch, drop_remainder, shard
         )
-        self._feed = Feed(recipe, faults, workers)
+        self._feed = Feed(recipe, faults, workers, plan.order.batch_size)
         self._progress = Progress(plan, faults.max_errors)
         self._codec = StatusCodec(
             recipe.source,
@@ -95,7 +95,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """The rest of the epoch. `skip_epoch` and `set_status` end an iterator that has begun."""
         self._progress.rewind()
-        return (batch.nested() for batch in self._pass())
+        return self._nested_pass()
 
     def get_batch(self) -> Any:
         """The next batch, on through the epochs without end."""
@@ -174,14 +174,17 @@ class Loader:
         self._progress.seek(place)
         self._feed.nudge()
 
-    def _pass(self) -> Iterator[Batch]:
-        cursor, closings = self._progress.cursor(), self._closings
-        epoch = cursor.position.epoch
-        while cursor.position.epoch == epoch and (batch := self._read(cursor, closings)):
+    def _nested_pass(self) -> Iterator[Any]:
+        yield from map(Batch.nested, self._pass(self._progress.cursor()))
+
+    def _pass(self, cursor: Cursor, most: int | None = None) -> Iterator[Batch]:
+        """With `most`, yields groups of batches, which the progress's witness sees handed over."""
+        closings, epoch = self._closings, cursor.position.epoch
+        while cursor.position.epoch == epoch and (batch := self._read(cursor, closings, most)):
             yield batch
             del batch  # Its slot may be needed for the next one.
 
-    def _read(self, cursor: Cursor, closings: int) -> Batch | None:
+    def _read(self, cursor: Cursor, closings: int, most: int | None = None) -> Batch | None:
         """The batch at the cursor, which moves on; None if a seek has made the cursor stale."""
 
         def is_stale() -> bool:
@@ -189,9 +192,9 @@ class Loader:
                 raise Error("The loader was closed while this iterator was open.")
             return cursor.generation != self._progress.generation
 
-        batch = self._feed.take(cursor.plan, cursor.position, is_stale)
-        if batch is None or not self._progress.hand_over(
-            cursor, batch.step.following, batch.errors
+        batch = self._feed.take(cursor.plan, cursor.position, is_stale, most)
+        if batch and self._progress.hand_over(
+            cursor, batch.step.following, batch.errors, bool(most)
         ):
-            return None
-        return batch
+            return batch
+        return None

@@ -6,6 +6,7 @@ import logging
 import threading
 import warnings
 from dataclasses import dataclass
+from typing import Protocol
 
 from tfmpload.errors import SampleError
 from tfmpload.order.plan import Plan, Position
@@ -26,10 +27,23 @@ class Cursor:
     generation: int
 
 
+class Witness(Protocol):
+    """Knows of batches that were handed over outside of Python, one by one out of a group."""
+
+    def latest(self) -> Position | None:
+        """The position after the last one, unless it has been forgotten."""
+
+    def forget(self) -> None: ...
+
+    def restart(self, generation: int, epoch: int) -> None:
+        """Forgets, and ends the passes of all earlier generations in mid-group."""
+
+
 class Progress:
     def __init__(self, plan: Plan, max_errors: int) -> None:
         self.generation = 0
         self.errors: dict[Position, SampleError] = {}
+        self.witness: Witness | None = None
         self._max_errors = max_errors
         self._lock = threading.RLock()
         self._sought = Place(plan, Position(0, 0))
@@ -48,7 +62,12 @@ class Progress:
 
     @property
     def position(self) -> Position:
-        return self._position
+        return (self.witness and self.witness.latest()) or self._position
+
+    def attach(self, witness: Witness) -> None:
+        with self._lock:
+            witness.restart(self.generation, self._sought.position.epoch)
+            self.witness = witness
 
     def place(self, position: Position | None = None) -> Place:
         """What a status says of the consumer's position, or of one that it has passed."""
@@ -61,6 +80,8 @@ class Progress:
             self.generation += 1
             self._sought = place
             self._start = self._position = place.position
+            if self.witness:
+                self.witness.restart(self.generation, place.position.epoch)
             self._bad_offsets = {}
             self._abandoned = 0
 
@@ -74,6 +95,8 @@ class Progress:
             # A look at the first batch is not what the warning is about.
             was_abandoned = self.position > self.plan.advance(self._start, 1)
             self._position = self._start
+            if self.witness:
+                self.witness.forget()
             self._abandoned += was_abandoned
         order = self.plan.order
         is_random = not isinstance(order.sampler, InOrder) and not order.same_each_epoch
@@ -81,7 +104,7 @@ class Progress:
             self._warn_of_repeats()
 
     def hand_over(
-        self, cursor: Cursor, following: Position, errors: dict[int, SampleError]
+        self, cursor: Cursor, following: Position, errors: dict[int, SampleError], witnessed: bool
     ) -> bool:
         """Moves the cursor, and the status with it. False if a seek has come in between."""
         with self._lock:
@@ -89,7 +112,11 @@ class Progress:
                 return False
             for offset, error in errors.items():
                 self._tolerate(Position(cursor.position.epoch, offset), error)
-            cursor.position = self._position = following
+            cursor.position = following
+            if not witnessed:
+                self._position = following
+                if self.witness:
+                    self.witness.forget()
             if following.epoch > self._start.epoch:
                 self._start, self._abandoned = Position(following.epoch, 0), 0
             return True

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfmpload.order.draws import Draws, draws_for
 from tfmpload.samples.arrays import Array, Unfit, aligned_copy
+from tfmpload.samples.gather import Gatherer
 from tfmpload.samples.layout import Layout, branch_of, flatten
 from tfmpload.samples.writer import quick_writer
 from tfmpload.workers.functions import Function, InFile, resolved
@@ -37,6 +38,9 @@ class Recipe:
     def is_rowwise(self) -> bool:
         """Whether each sample goes straight into its row, so that workers can share a batch."""
         return self.collate is None and not self.load_batches and not self.items_are_batches
+
+    def gatherer(self) -> Gatherer | None:
+        return Gatherer.of(self.source) if self.is_rowwise and self.load is None else None
 
 
 @dataclass(frozen=True)
@@ -101,12 +105,14 @@ class BatchJob:
         self._source = recipe.source
         self._load: Function | None = None  # For one item.
         self._combine: Function | None = None  # For the list of a batch's samples or items.
+        self._gatherer: Gatherer | None = None
 
     def setup(self) -> None:
         recipe = self._recipe
         load = None if recipe.load is None else resolved(recipe.load)
         collate = None if recipe.collate is None else resolved(recipe.collate)
         self._load, self._combine = (None, load) if recipe.load_batches else (load, collate)
+        self._gatherer = recipe.gatherer()
         if recipe.setup is not None:
             resolved(recipe.setup)()
 
@@ -120,7 +126,13 @@ class BatchJob:
         if request.slot is not None:
             region, layout = request.slot
             memory = lane.view(region, fills=4 * len(task.rows) >= request.size)
-            slot = _Rows(layout, layout.views(memory, request.size))
+            arrays, first, count = layout.views(memory, request.size), task.rows[0], len(task.rows)
+            if self._gatherer is not None and task.rows[-1] - first + 1 == count:
+                if not lane.begin(task.id, first):
+                    return None
+                self._gatherer.fill([a[first : first + count] for a in arrays], request.indices)
+                return Loaded(count, [], [], {})
+            slot = _Rows(layout, arrays)
         loose: dict[Layout, _Rows] = {}
         failures = []
         done = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tfmpload.batches.job import Loaded, Piece, Request
@@ -47,17 +48,8 @@ class PendingBatch(Work):
         return self.stream.is_rowwise
 
     @property
-    def width(self) -> int:
-        return 1 if self.stream.load_batches else self.size
-
-    @property
     def nbytes(self) -> int | None:
-        row_bytes = self.stream.row_bytes
-        return None if row_bytes is None else int(row_bytes * self.size)
-
-    @property
-    def has_failed(self) -> bool:
-        return self._fatal is not None
+        return self.stream.size_of(self.size).nbytes
 
     def name(self, row: int) -> str:
         if row == ALL_ROWS:
@@ -102,6 +94,14 @@ class PendingBatch(Work):
         for row, failure in result.failures:
             self.fail(row, failure)
 
+    def inherit(self, pieces: list[Piece], failures: dict[int, Failure]) -> None:
+        """Starts out with rows that have been tried already."""
+        tried = set(failures).union(*(piece.rows for piece in pieces))
+        self.waiting = [row for row in self.waiting if row not in tried]
+        self._pieces = pieces
+        for row, failure in failures.items():
+            self.fail(row, failure)
+
     def fail(self, row: int, failure: Failure) -> None:
         if row == ALL_ROWS:
             if self.stream.load_batches and not self._singly:
@@ -140,7 +140,7 @@ class PendingBatch(Work):
             self._indices = [*self._indices[:row], stand_in, *self._indices[row + 1 :]]
             self.requeue([row])
 
-    def requeue(self, rows: Any) -> None:
+    def requeue(self, rows: Iterable[int]) -> None:
         if self._fatal is None or (self.divisible and self._fatal[0] != ALL_ROWS):
             super().requeue(rows)
 
@@ -187,6 +187,19 @@ class PendingBatch(Work):
             kept = [row for row in range(self.size) if row not in self._tolerated]
             arrays = [aligned_copy(array[kept]) for array in arrays]
         return Batch(self.step, layout, arrays, errors)
+
+    def plain_arrays(self) -> list[Array] | None:
+        """Its arrays, to be copied, if it is done and there is nothing to report or put right."""
+        contract = self.stream.contract
+        if not self.done or self._fatal or self._tolerated or contract is None:
+            return None
+        if self._slot is not None and not self._pieces and not self._texts:
+            (_, memory), layout = self._slot
+            fits = not contract.objection(layout, batched=False)
+            return layout.views(memory, self.size) if fits else None
+        self.check()
+        is_plain = self.size and self.done and not self._fatal and not self._tolerated
+        return self.finish().arrays if is_plain else None
 
     def _accept_rows(self, rows: list[int], failed: set[int], result: Loaded) -> None:
         if failed or result.pieces:

@@ -8,6 +8,7 @@ from tfmpload.batches.job import Faults, Recipe
 from tfmpload.samples.contract import Contract
 from tfmpload.samples.layout import Layout
 from tfmpload.samples.sources import is_plain
+from tfmpload.workers.work import Size
 
 _STEADY_AFTER = 8
 
@@ -29,6 +30,10 @@ class Stream:
     def forecast(self) -> Layout | None:
         """The layout to prepare slots for. A wrong guess costs a copy, and changes nothing."""
         return None if self._doubt else self._latest
+
+    def size_of(self, rows: int) -> Size:
+        nbytes = None if self.row_bytes is None else int(self.row_bytes * rows)
+        return Size(rows, 1 if self.load_batches else rows, self.is_rowwise, nbytes)
 
     def observe(self, sample: Layout) -> None:
         if sample is self._latest or sample == self._latest:

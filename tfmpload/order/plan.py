@@ -79,6 +79,13 @@ class Plan:
             position = Position(position.epoch + 1, 0)
         return Position(position.epoch, position.offset + batches * self._stride)
 
+    def distance(self, start: Position, end: Position) -> int:
+        """Batches from one position to a later one."""
+        if start.epoch == end.epoch:
+            return self.remaining(start) - self.remaining(end)
+        between = (end.epoch - start.epoch - 1) * self.steps
+        return self.remaining(start) + between + self.batch_idx(end)
+
     def step(self, position: Position) -> Step:
         epoch, offset = position
         total = self.total(epoch)

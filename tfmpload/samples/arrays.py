@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,15 @@ def aligned_copy(array: Array) -> Array:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def stacked(arrays: Sequence[Array]) -> Array:
+    if len(arrays) == 1:
+        return arrays[0][None]
+    stack = aligned_empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
+    for place, array in enumerate(arrays):
+        stack[place, ...] = array
+    return stack
 
 
 def aligned_size(nbytes: int) -> int:

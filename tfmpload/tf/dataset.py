@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfmpload.errors import Error
 from tfmpload.loader import Loader
 from tfmpload.order.sampler import Sampler
-from tfmpload.tf import interrupt, signature
+from tfmpload.tf import groups, interrupt, signature
 from tfmpload.tf.trackable import LoaderState
 
 _REQUIRED: Any = inspect.Parameter.empty
@@ -87,7 +87,7 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     loader._feed.require(contract)
     loader._feed.start(plan, loader._progress.start, loads=False)
 
-    batches = tf.data.Dataset.from_generator(_one_epoch(loader), output_signature=spec)
+    batches = _batches(loader, spec, groups.group_size(loader, contract))
     # Keras needs a known length, or a short first epoch caps all later ones. This reports one
     # and, unlike assert_cardinality, allows the short pass that follows a restore.
     nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
@@ -105,13 +105,16 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     return dataset
 
 
-def _one_epoch(loader: Loader) -> Callable[[], Iterator[Any]]:
+def _batches(loader: Loader, spec: Any, group_size: int) -> tf.data.Dataset:
     # Some versions of TensorFlow never let go of a generator. The dataset owns the loader.
     reference = weakref.ref(loader)
 
-    def generate() -> Iterator[Any]:
+    def one_epoch() -> Iterator[Any]:
         if (owned := reference()) is None:
             raise Error("The dataset from make_dataset is gone. Keep it for as long as it is read.")
-        return iter(owned)
+        return iter(owned) if group_size == 1 else groups.one_epoch(owned, group_size)
 
-    return generate
+    if group_size == 1:
+        return tf.data.Dataset.from_generator(one_epoch, output_signature=spec)
+    grouped = tf.data.Dataset.from_generator(one_epoch, output_signature=groups.spec_of(spec))
+    return groups.stamps_of(loader).ungrouped(grouped)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import math
 import os
 import threading
@@ -18,7 +17,7 @@ from tfmpload.workers import resources
 from tfmpload.workers.protocol import WorkerPool, Workers
 from tfmpload.workers.scheduler import Scheduler
 from tfmpload.workers.supervisor import REVIEW_SECONDS, Supervisor
-from tfmpload.workers.work import Work
+from tfmpload.workers.work import Size, Work
 
 # A buffer of the default size goes beyond what keeps the workers busy only within these.
 _AMPLE_SECONDS = 1.0
@@ -40,7 +39,7 @@ class Buffer:
         self.window: deque[Work] = deque()
         self.error: BaseException | None = None  # Once set, the workers are gone or going.
         self._options = options
-        self._scheduler = Scheduler(options.threads)
+        self._scheduler = Scheduler(options.threads, pool.message_seconds)
         self.supervisor = Supervisor(pool, options, self._scheduler)
         self._byte_limit = resources.buffer_bytes()
         self._changed = threading.Condition()
@@ -52,7 +51,7 @@ class Buffer:
         _open.add(self)
         self._thread.start()
 
-    def capacity(self, typical: Work) -> int:
+    def capacity(self, typical: Work | Size) -> int:
         """How many entries like this one the window should hold."""
         options, workers = self._options, self.supervisor.wanted
         count = options.capacity
@@ -64,6 +63,11 @@ class Buffer:
                 ample = min(_AMPLE_SECONDS * rate, _AMPLE_BYTES / max(typical.nbytes, 1))
                 count = max(count, int(min(ample, _AMPLE_ENTRIES)))
         return count if typical.nbytes is None else min(count, self._fitting(typical))
+
+    def longest_entry(self, capacity: int) -> tuple[float | None, int]:
+        """The seconds that a row takes, and how many units of capacity one entry may stand for."""
+        lanes = self.supervisor.wanted * self._options.threads
+        return self._scheduler.seconds_per_row, capacity // (4 * lanes)
 
     def extend(self, works: Iterable[Work]) -> None:
         with self._changed:
@@ -113,12 +117,6 @@ class Buffer:
         with self._changed:
             self._changed.notify_all()
 
-    def ready(self, most: int) -> int:
-        """How many entries from the front on are done, up to `most`."""
-        with self._changed:
-            first = itertools.islice(self.window, most)
-            return sum(1 for _ in itertools.takewhile(lambda work: work.done, first))
-
     @property
     def lock(self) -> threading.Condition:
         """To be held while changing an entry, or taking one out of `window`."""
@@ -138,7 +136,7 @@ class Buffer:
             if self._thread is not threading.current_thread():
                 self._thread.join(10)
 
-    def _fitting(self, typical: Work) -> int:
+    def _fitting(self, typical: Work | Size) -> int:
         if typical.nbytes is None:
             return self.supervisor.wanted * self._options.threads
         return max(1, self._byte_limit // max(typical.nbytes, 1))
@@ -187,7 +185,7 @@ def interrupt_waiting() -> None:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     # TensorFlow joins its threads at exit, and one of them may be waiting for a batch.
     _exiting.set()
     for buffer in list(_open):

@@ -11,7 +11,7 @@ from tfmpload.errors import WorkerError
 from tfmpload.order.draws import borrowed_generators
 from tfmpload.samples.arrays import Array
 from tfmpload.workers.protocol import Job, Region
-from tfmpload.workers.work import Work
+from tfmpload.workers.work import Size, Work
 
 
 class CallerLane:
@@ -46,8 +46,11 @@ class InlineBuffer:
         except Exception as error:
             raise WorkerError(f"Loading could not start: {error!r}") from error
 
-    def capacity(self, typical: Work) -> int:
+    def capacity(self, typical: Work | Size) -> int:
         return 1
+
+    def longest_entry(self, capacity: int) -> tuple[float | None, int]:
+        return None, 1
 
     def extend(self, works: Iterable[Work]) -> None:
         self.window.extend(works)
@@ -72,9 +75,6 @@ class InlineBuffer:
 
     def nudge(self) -> None:
         pass
-
-    def ready(self, most: int) -> int:
-        return int(bool(self.window) and self.window[0].done)
 
     def close(self) -> None:
         pass

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from tfmpload.samples.arrays import Array
 
 ALL_ROWS = -1  # Stands for a row while a task works on all of its rows at once.
+MESSAGE_SECONDS = 0.025  # Long enough to hide a message's cost, short enough to share out work.
 
 Region = tuple[int, int, int, int]  # A segment's start and size, then a part's offset and size.
 
@@ -115,6 +116,8 @@ class WorkerPool(ABC):
 
     One thread makes all calls but `wake` and `allocate`. None but `wait` may wait on a worker.
     """
+
+    message_seconds = MESSAGE_SECONDS
 
     @abstractmethod
     def add(self) -> int:

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfmpload.workers.protocol import Activity, Message, Task
+from tfmpload.workers.protocol import MESSAGE_SECONDS, Activity, Message, Task
 from tfmpload.workers.work import Allocate, Failure, Work
 
-MESSAGE_SECONDS = 0.025  # Long enough to hide a message's cost, short enough to share out work.
 PATIENCE_SECONDS = 0.5  # After this, rows that are stuck behind a slow one go to other workers.
 _QUEUE_BELOW_SECONDS = 0.2  # A longer message gains nothing from having the next one at hand.
 _WHOLE_BELOW_SECONDS = 0.002  # Less than this is not worth splitting.
@@ -40,8 +39,9 @@ class Desk:
 
 
 class Scheduler:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, message_seconds: float = MESSAGE_SECONDS) -> None:
         self.threads = threads
+        self._wanted_seconds = message_seconds
         self.desks: dict[int, Desk] = {}
         self.seconds_per_row: float | None = None
         self._seconds_per_message = math.inf
@@ -82,7 +82,7 @@ class Scheduler:
         if seconds is not None:
             desk.messages -= 1
             desk.reserved = False
-            if message and (finished or seconds > MESSAGE_SECONDS):
+            if message and (finished or seconds > self._wanted_seconds):
                 self._learn(desk, sum(len(task.rows) for task in message.tasks), seconds)
 
     def reclaim(self, worker: int, activities: list[Activity], now: float) -> None:
@@ -145,9 +145,9 @@ class Scheduler:
         if self.seconds_per_row is None:
             return 1
         # Even a window of one batch is enough for every thread to have a message in reserve.
-        share = len(window) * window[0].size / (2 * len(self.desks) * self.threads)
+        share = len(window) * window[len(window) // 2].size / (2 * len(self.desks) * self.threads)
         share = max(share, _WHOLE_BELOW_SECONDS / self.seconds_per_row)
-        return max(1, int(min(desk.most_rows, share, MESSAGE_SECONDS / self.seconds_per_row)))
+        return max(1, int(min(desk.most_rows, share, self._wanted_seconds / self.seconds_per_row)))
 
     def _fill(
         self, desk: Desk, message: Message, queue: list[Work], rows: int, allocate: Allocate

@@ -81,6 +81,15 @@ def short_repr(value: Any) -> str:
     return " ".join(line.strip() for line in _ShortRepr().repr(value).splitlines())
 
 
+class Size(NamedTuple):
+    """What decides how many entries of one kind a buffer should hold. See `Work`."""
+
+    size: int
+    width: int  # How many threads it can keep busy.
+    divisible: bool
+    nbytes: int | None
+
+
 class Work(ABC):
     """The scheduler takes tasks out of this, and brings back results or the lack of them."""
 

@@ -6,8 +6,11 @@ After them, `faulthandler` appends the worker's stack.
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import mmap
 import os
+import signal
 import struct
 import time
 
@@ -16,6 +19,8 @@ from tfmpload.workers.protocol import Activity
 ROW_BITS = 26
 RESTING = -1.0
 _CELL = struct.Struct("qd")
+_STACK_SIGNAL = signal.SIGUSR2
+_STACK_WAIT_SECONDS = 0.5
 
 
 def size(threads: int) -> int:
@@ -45,3 +50,36 @@ def read(descriptor: int, threads: int) -> list[Activity]:
             seconds = now - start if start and earlier == (place, start) else 0.0
             activities.append(Activity(task, row - 1, None if start == RESTING else seconds))
     return activities
+
+
+def offer_stack(descriptor: int) -> None:
+    """The worker's side: its stack is written when it crashes, and when `Stacks` asks."""
+    faulthandler.enable(descriptor)
+    faulthandler.register(_STACK_SIGNAL, descriptor)
+
+
+class Stacks:
+    def __init__(self, descriptor: int, threads: int) -> None:
+        self._descriptor, self._start = descriptor, size(threads)
+
+    def read(self, living_pid: int | None) -> str:
+        """What `faulthandler` wrote as the worker crashed, or writes now when asked."""
+        if living_pid is not None:
+            self._start = seen = os.fstat(self._descriptor).st_size
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(living_pid, _STACK_SIGNAL)
+            deadline = time.monotonic() + _STACK_WAIT_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                before, seen = seen, os.fstat(self._descriptor).st_size
+                if self._start < seen == before:
+                    break
+        text = os.pread(self._descriptor, 1 << 20, self._start)
+        self._start += len(text)
+        return _without_idle_threads(text.decode(errors="replace"))
+
+
+def _without_idle_threads(dump: str) -> str:
+    idle = (" in watch\n", " in _courier\n")
+    parts = dump.split("\n\n")
+    return "\n\n".join(part for part in parts if not any(name in part for name in idle)).strip()

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from tfmpload.errors import WorkerError
@@ -38,7 +37,6 @@ _ONE_THREAD = (
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
 )
-_STACK_WAIT_SECONDS = 0.5
 
 
 def worker_environment() -> dict[str, str]:
@@ -46,8 +44,8 @@ def worker_environment() -> dict[str, str]:
     defaults = dict.fromkeys(_ONE_THREAD, "1")
     defaults["PYTHONHASHSEED"] = "0"  # Or `hash(word)` and the order of a set vary by worker.
     defaults["TF_CPP_MIN_LOG_LEVEL"] = "2"
-    unset = {name: value for name, value in defaults.items() if name not in os.environ}
-    return {**unset, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return {**chosen, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
 class Launcher:
@@ -65,7 +63,6 @@ class Launcher:
 class Process:
     def __init__(self, launcher: Launcher) -> None:
         self._threads = launcher.threads
-        self._stack_start = beacon.size(launcher.threads)
         try:
             with forks.lock, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
                 mine, other = socket.socketpair()
@@ -76,7 +73,7 @@ class Process:
                 ours.callback(os.close, held_end)
                 self._notes = nameless_file("beacon")
                 ours.callback(os.close, self._notes)
-                os.write(self._notes, bytes(self._stack_start))
+                os.write(self._notes, bytes(beacon.size(launcher.threads)))
                 descriptors = (other.fileno(), lifeline, self._notes, *launcher.shared)
                 self._process = _spawn(launcher, descriptors)
                 self._descriptors = ours.pop_all()
@@ -88,24 +85,13 @@ class Process:
             ) from error
         self.pid = self._process.pid
         self.channel = Channel(mine)
+        self._stacks = beacon.Stacks(self._notes, launcher.threads)
 
     def activities(self) -> list[Activity]:
         return beacon.read(self._notes, self._threads)
 
     def stack(self) -> str:
-        """What `faulthandler` wrote as it crashed, or writes now when asked."""
-        if self._process.poll() is None:
-            self._stack_start = seen = os.fstat(self._notes).st_size
-            self._process.send_signal(signal.SIGUSR2)
-            deadline = time.monotonic() + _STACK_WAIT_SECONDS
-            while time.monotonic() < deadline:
-                time.sleep(0.02)
-                before, seen = seen, os.fstat(self._notes).st_size
-                if self._stack_start < seen == before:
-                    break
-        text = os.pread(self._notes, 1 << 20, self._stack_start)
-        self._stack_start += len(text)
-        return _without_idle_threads(text.decode(errors="replace"))
+        return self._stacks.read(self.pid if self._process.poll() is None else None)
 
     def cause_of_death(self) -> tuple[str, bool]:
         """For a worker whose socket has closed: the words, and whether it was killed."""
@@ -150,9 +136,3 @@ def _spawn(launcher: Launcher, descriptors: tuple[int, ...]) -> subprocess.Popen
         cwd=launcher.folder,
         start_new_session=True,  # Ctrl-C is for the parent alone.
     )
-
-
-def _without_idle_threads(dump: str) -> str:
-    idle = (" in watch\n", " in _courier\n")
-    parts = dump.split("\n\n")
-    return "\n\n".join(part for part in parts if not any(name in part for name in idle)).strip()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import fcntl
 import os
 import queue
@@ -12,20 +11,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any
 
 from tfmpload.order import draws
-from tfmpload.samples.arrays import Array
 from tfmpload.workers.local import beacon
-from tfmpload.workers.local.beacon import ROW_BITS
+from tfmpload.workers.local.lanes import Lanes
 from tfmpload.workers.local.memory import Segments, read_parcel
 from tfmpload.workers.local.wire import Channel, Encoded, encode
 from tfmpload.workers.protocol import Job, Message, Region
 
-STACK_SIGNAL = signal.SIGUSR2
 _COURIER_SECONDS = 0.05
 
 
@@ -61,72 +56,14 @@ class _Outbox:
                     self._send(self._results.popitem()[1], None)
 
 
-class _Lane:
-    """One thread's side of the beacon. See `protocol.Lane`."""
-
-    in_caller = False
-
-    def __init__(self, worker: _Worker) -> None:
-        self._place, self._start = worker.free_cells.pop()
-        self._worker = worker
-        self.deadline = 0.0
-        self.is_exempt = False
-
-    def begin(self, task: int, row: int) -> bool:
-        # The note comes before the look at the clock. So once the deadline has passed, the
-        # parent knows from the note which rows will never be begun.
-        self._place[0] = (task << ROW_BITS) + row + 1
-        self._start[0] = now = monotonic()
-        if self.is_exempt:
-            self.is_exempt = False
-            return True
-        return now < self.deadline
-
-    def rest(self) -> None:
-        self._start[0] = beacon.RESTING
-
-    def clear(self) -> None:
-        self._place[0] = 0
-        self._start[0] = 0.0
-
-    def view(self, region: Region, *, fills: bool = False) -> Array:
-        memory = self._worker.segments.view(region)
-        if fills:
-            self._worker.segments.prefault(region)
-        return memory
-
-    def map(self, function: Callable[[Any, int], Any], values: Sequence[int]) -> list[Any]:
-        worker = self._worker
-        if worker.row_threads is None:
-            return [function(self, value) for value in values]
-
-        def on_own_lane(value: int) -> Any:
-            lane = worker.lane()
-            try:
-                return function(lane, value)
-            finally:
-                lane.clear()
-
-        self.rest()
-        return list(worker.row_threads.map(on_own_lane, values))
-
-
 class _Worker:
     def __init__(self, job: Job, channel: Channel, arena: int, notes: int, threads: int) -> None:
-        self.segments = Segments(arena)
-        self.free_cells = beacon.cells(notes, threads)
-        self.row_threads = ThreadPoolExecutor(threads) if threads > 1 else None
+        self._lanes = Lanes(notes, threads, Segments(arena))
         self._job = job
         self._outbox = _Outbox(channel)
-        self._local = threading.local()
-
-    def lane(self) -> _Lane:
-        if not hasattr(self._local, "lane"):
-            self._local.lane = _Lane(self)
-        return self._local.lane  # type: ignore[no-any-return]
 
     def run(self, message: Message, spills: list[Region | None]) -> None:
-        lane, started = self.lane(), monotonic()
+        lane, started = self._lanes.own(), monotonic()
         lane.deadline, lane.is_exempt = message.deadline, not message.queued
         first, last = message.tasks[0], message.tasks[-1]
         for task, spill in zip(message.tasks, spills, strict=True):
@@ -152,8 +89,7 @@ def main(connection: int, lifeline: int, notes: int, parcel: int, arena: int, th
     for descriptor in (connection, lifeline, notes, parcel, arena):
         os.set_inheritable(descriptor, False)
     _die_with_parent(lifeline)
-    faulthandler.enable(notes)
-    faulthandler.register(STACK_SIGNAL, notes)
+    beacon.offer_stack(notes)
     channel = Channel(socket.socket(fileno=connection))
     # A child that `load` forks must not hide this process's death by keeping the socket open.
     os.register_at_fork(after_in_child=channel.socket.close)

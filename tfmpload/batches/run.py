@@ -1,0 +1,105 @@
+"""Several tiny batches in one slot, so that they pay for the bookkeeping only once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tfmpload.batches.job import Piece
+from tfmpload.batches.pending import Batch, PendingBatch
+from tfmpload.batches.stream import Stream
+from tfmpload.order.plan import Plan, Position, Step
+from tfmpload.samples.arrays import aligned_copy
+from tfmpload.workers.work import Failure
+
+_MOST_SECONDS = 0.05
+_MOST_BYTES = 8 << 20
+_FEWEST_BATCHES = 4
+
+
+def run_length(stream: Stream, plan: Plan, seconds_per_row: float | None, most: int) -> int:
+    """How many batches are worth loading as one run, up to `most`; 1 for none."""
+    layout, size = stream.forecast, plan.order.batch_size
+    if layout is None or seconds_per_row is None or plan.order.shard_count > 1:
+        return 1
+    if any(leaf.dtype.hasobject for leaf in layout.leaves):
+        return 1
+    by_time, by_bytes = (
+        _MOST_SECONDS / (seconds_per_row * size),
+        _MOST_BYTES / (layout.nbytes(size) + 1),
+    )
+    count = int(min(most, plan.steps // 16, by_time, by_bytes))
+    # Powers of two keep the sizes of slots few, so that they are reused.
+    return 1 << count.bit_length() - 1 if count >= _FEWEST_BATCHES else 1
+
+
+class PendingRun(PendingBatch):
+    """It knows no policy: if anything is out of the ordinary, it falls apart into its batches."""
+
+    def __init__(self, stream: Stream, plan: Plan, position: Position, batches: int) -> None:
+        epoch, offset = position
+        end = offset + batches * plan.order.batch_size
+        indices = plan.indices(epoch, offset, end).tolist()
+        super().__init__(stream, plan, Step(position, Position(epoch, end), offset, indices))
+        self._failures: dict[int, Failure] = {}
+
+    @property
+    def is_plain(self) -> bool:
+        contract = self.stream.contract
+        if self._slot is None or len(self._in_slot) < self.size or contract is None:
+            return False
+        return not contract.objection(self._slot[1], batched=False)
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.step.position == self.step.following
+
+    def fail(self, row: int, failure: Failure) -> None:
+        self._failures[row] = failure
+        self.waiting = []
+
+    def requeue(self, rows: Iterable[int]) -> None:
+        if not self._failures:
+            super().requeue(rows)
+
+    def check(self) -> None:
+        pass
+
+    def take(self, most: int | None) -> Batch:
+        """The next batch of a plain run; with `most`, a group. See `Feed.take`."""
+        assert self._slot is not None
+        (_, memory), layout = self._slot
+        step, size = self.step, self.plan.order.batch_size
+        start = step.position.offset - step.first
+        stop = min(start + (most or 1) * size, self.size)
+        arrays = [array[start:stop] for array in layout.views(memory, self.size)]
+        if most is None:  # Who keeps one batch must not keep them all.
+            arrays = [aligned_copy(array) for array in arrays]
+        else:
+            arrays = [a.reshape((stop - start) // size, size, *a.shape[1:]) for a in arrays]
+        reached = Position(step.position.epoch, step.first + stop)
+        self.step = step._replace(position=reached)
+        return Batch(step._replace(following=reached), layout, arrays, {})
+
+    def batches(self) -> list[PendingBatch]:
+        """What is left of it as single batches, which keep all that has been loaded."""
+        pieces = list(self._pieces)
+        if self._slot is not None:
+            (_, memory), layout = self._slot
+            views = layout.views(memory, self.size)
+            pieces.append(Piece(layout, self._in_slot, [view[self._in_slot] for view in views]))
+        batches, position = [], self.step.position
+        while position != self.step.following:
+            batches.append(batch := PendingBatch(self.stream, self.plan, self.plan.step(position)))
+            start, position = position.offset - self.step.first, batch.step.following
+            own = range(start, start + batch.size)
+            batch.inherit(
+                [part for piece in pieces if (part := _part(piece, own)).rows],
+                {row - start: failure for row, failure in self._failures.items() if row in own},
+            )
+        return batches
+
+
+def _part(piece: Piece, own: range) -> Piece:
+    places = [place for place, row in enumerate(piece.rows) if own.start <= row < own.stop]
+    rows = [piece.rows[place] - own.start for place in places]
+    return Piece(piece.layout, rows, [array[places] for array in piece.arrays])
