@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.samples.sources import columns_of
+from tfmpload.samples.sources import PandasObjects, columns_of
 
 _NAMES = (str, os.PathLike)
 _CHUNK = 1 << 16
@@ -20,9 +20,17 @@ _CHUNK = 1 << 16
 
 def names_digest(source: Any) -> str | None:
     """None for a source without strings or paths, or one whose items only `[i]` can tell."""
+    columns = columns_of(source)
+    # Saved statuses hold digests that leave pandas columns out wherever another one has names.
+    return _digest(columns) or _digest(
+        [np.asarray(column) for column in columns if type(column) is PandasObjects]
+    )
+
+
+def _digest(columns: list[Any]) -> str | None:
     digest = hashlib.blake2b(digest_size=8)
     found = False
-    for column in columns_of(source):
+    for column in columns:
         for name_of in _name_fields(column):
             found = True
             # The folder that they share is left out, so that the data may move.

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tfmpload.samples.sources import PandasObjects
+
 _WORTH_PACKING = 10_000
 _CHUNK = 1 << 16
 _PATHS = {pathlib.PosixPath, pathlib.PurePosixPath}
@@ -42,7 +44,7 @@ class Packed:
 def packed(column: Any) -> Any:
     """A long list of strings, paths, numbers or flat records of them, packed; else as it is."""
     is_list = type(column) in (list, tuple) or (
-        type(column) is np.ndarray and column.dtype == object and column.ndim == 1
+        type(column) in (np.ndarray, PandasObjects) and column.dtype == object and column.ndim == 1
     )
     if not is_list or len(column) < _WORTH_PACKING:
         return column

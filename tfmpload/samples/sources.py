@@ -53,14 +53,20 @@ class GuardedRows:
         return row
 
 
+class PandasObjects(np.ndarray[Any, Any]):
+    """The strings or other objects of a pandas column, which `names_digest` has to tell apart."""
+
+
 def as_source(source: Any) -> Any:
     """Checks a source, and wraps it where `[i]` alone would not give its i-th item."""
+    if _is_a(source, "h5py", "HLObject") and not source.id.valid:
+        raise ValueError("source is part of a closed HDF5 file. Keep it open while you load.")
     if isinstance(source, (str, bytes, os.PathLike)):
         raise TypeError(
             f"source must be a collection of items, not the {type(source).__name__} "
             f"{source!r:.80}. For a folder, pass the sorted list of its files."
         )
-    if not _is_indexable(source):
+    if not _is_indexable(source) or _is_a(source, "torch.utils.data", "IterableDataset"):
         raise TypeError(
             f"source must have len() and [i], and this {type(source).__name__} doesn't. "
             "Pass list(source), or a list of keys such as paths and a load function for them."
@@ -91,7 +97,7 @@ def guarded(column: Any) -> Any:
 
 def is_plain(source: Any) -> bool:
     """Whether `source[i]` runs none of the user's code, so that the parent may look at it."""
-    plain = (list, tuple, range, np.ndarray)
+    plain = (list, tuple, range, np.ndarray, PandasObjects)
     return all(type(column) in plain for column in columns_of(source))
 
 
@@ -106,14 +112,42 @@ def _is_indexable(value: Any) -> bool:
 
 
 def _adapted(source: Any, name: str) -> Any:
+    if _is_a(source, "datasets", "DatasetDict"):
+        raise TypeError(f"{name} holds the splits {list(source)}. Pass one of them.")
     if isinstance(source, Mapping):
         return _columns(dict, dict(source), name)
     if isinstance(source, tuple) and any(map(_is_indexable, source)):
         kind = type(source) if hasattr(source, "_fields") else tuple
         return _columns(kind, dict(enumerate(source)), name)
-    if (tf := sys.modules.get("tensorflow")) and isinstance(source, tf.Tensor):
+    if _is_a(source, "tensorflow", "Tensor"):
         return source.numpy()  # As a tensor, it would make every worker import TensorFlow.
+    if _is_a(source, "pandas", "DataFrame"):
+        if twice := list(source.columns[source.columns.duplicated()]):
+            raise ValueError(
+                f"{name} has several columns named {twice[0]!r}, and its rows are read as dicts. "
+                "Rename or drop one."
+            )
+        # Column by column: a row of pandas' own has one dtype, which turns integers into floats.
+        return _columns(dict, dict(source.items()), name)
+    if _is_a(source, "pandas", "Series"):
+        return _by_position(source)
     return source
+
+
+def _is_a(value: Any, module: str, kind: str) -> bool:
+    """Without importing the library. A user's own module may have the same name."""
+    found = getattr(sys.modules.get(module), kind, None)
+    return isinstance(found, type) and isinstance(value, found)
+
+
+def _by_position(series: Any) -> Any:
+    """A NumPy array where that changes no value: workers share it, and don't import pandas."""
+    dtype = series.dtype
+    is_numpy_or_text = isinstance(dtype, np.dtype) or dtype.type is str
+    if dtype.kind in "mM" or (not is_numpy_or_text and series.hasnans):
+        return series.array
+    values = series.to_numpy(getattr(dtype, "numpy_dtype", None) if dtype.kind in "biuf" else None)
+    return values.view(PandasObjects) if values.dtype == object else values
 
 
 def _columns(kind: type, given: dict[Any, Any], name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import mmap
 import os
@@ -17,6 +18,8 @@ from tfmpload.order.draws import torch_generator
 from tfmpload.samples.arrays import Array
 
 SHARED_FROM_BYTES = 1 << 12
+
+_CACHED_FUNCTION = type(functools.cache(abs))
 
 
 class Parcel(NamedTuple):
@@ -62,6 +65,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_array(value)
         if (torch := sys.modules.get("torch")) and (reduced := _reduce_torch(value, torch)):
             return reduced
+        if (h5py := sys.modules.get("h5py")) and isinstance(value, (h5py.Dataset, h5py.Group)):
+            return _reduce_hdf5(value)
+        if type(value) is _CACHED_FUNCTION and not _is_importable(value):
+            # Pickle knows it only by name, and the workers don't run the user's script.
+            return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
@@ -71,6 +79,17 @@ def _python_generator() -> Any:
 
 def _numpy_generator() -> Any:
     return np.random.rand.__self__  # type: ignore[attr-defined]
+
+
+def _is_importable(function: Any) -> bool:
+    found = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _reduce_array(array: Array) -> Any:
@@ -98,6 +117,48 @@ def _reduce_array(array: Array) -> Any:
 
 def _mapped(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> Array:
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+
+
+def _reduce_hdf5(value: Any) -> Any:
+    if not value.id.valid:
+        raise ValueError("an HDF5 file is closed. Keep it open for as long as you load from it.")
+    file = value.file
+    path = os.path.abspath(file.filename)
+    is_on_disk = file.driver in ("sec2", "stdio") or (file.driver, file.mode) == ("core", "r")
+    if file.driver == "sec2":  # A relative name may date from another working directory.
+        handle = file.id.get_vfd_handle()
+        path = link if os.path.isfile(link := os.path.realpath(f"/proc/self/fd/{handle}")) else path
+        is_on_disk = os.path.isfile(path) and os.path.samestat(os.stat(path), os.fstat(handle))
+    if not is_on_disk or not os.path.isfile(path) or value.name is None:
+        raise ValueError(
+            f"workers open HDF5 data by its path, and none leads to {value!r}: it is in memory, "
+            "or was deleted or replaced. Open a file by its name, or pass an array: dataset[:]."
+        )
+    if file.mode != "r":
+        file.flush()
+    _, slots, nbytes, eviction = file.id.get_access_plist().get_cache()
+    options = {"swmr": file.swmr_mode, "rdcc_nslots": slots, "rdcc_nbytes": nbytes}
+    name = None if type(value) is type(file) else value.name
+    return _hdf5, (path, name, {**options, "rdcc_w0": eviction}, "hdf5plugin" in sys.modules)
+
+
+def _hdf5(path: str, name: str | None, options: dict[str, Any], has_filters: bool) -> Any:
+    if has_filters:
+        __import__("hdf5plugin")
+    h5py = __import__("h5py")
+    # The usual locking comes first: `load` may open the file too, and HDF5 allows only one kind.
+    # It fails if the parent has the file open for writing.
+    for locking in (None, False):
+        try:
+            file = h5py.File(path, "r", locking=locking, **options)
+        except OSError as error:
+            reason = error
+        else:
+            return file if name is None else file[name]
+    raise OSError(
+        f"A worker can't open {path}: {reason}\nIf it is open for writing, close it and open it "
+        "with the mode 'r', or set its swmr_mode = True."
+    )
 
 
 def _reduce_torch(value: Any, torch: Any) -> Any:
