@@ -24,6 +24,7 @@ SCRIPTS = {
     "pattern": "K = re.compile('1')\nload = lambda x: K.match(x)",
     "library function": "f = np.log1p if 1 % 2 else np.exp\nload = lambda x: f(x)",
     "recursive helper": "def f(x): return f(x) + 1\nload = lambda x: f(x)",
+    "long chain": "load = lambda x: 1\nfor _ in range(999): load = (lambda f: lambda: f())(load)",
     "cached helper": "f = functools.lru_cache(lambda x: 1)\nload = lambda x: f(x)",
     "partial": "load = functools.partial(np.round, decimals=1)",
     "method": "class A:\n def f(self, x): return self.g()\n def g(self): return 1\nload = A().f",
@@ -94,6 +95,13 @@ def test_it_sees_a_change_in_a_file_that_an_item_names(tmp_path, source_of):
     assert fingerprint(source_of(photo), abs) == before
     photo.write_text("newer")
     assert fingerprint(source_of(photo), abs) != before
+
+
+def test_a_label_is_not_taken_for_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = fingerprint([("a.jpg", "log")], abs)
+    (tmp_path / "log").touch()
+    assert fingerprint([("a.jpg", "log")], abs) == before
 
 
 def test_it_sees_the_data_of_other_libraries(tmp_path):

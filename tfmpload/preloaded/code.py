@@ -123,7 +123,10 @@ def _syntax(files: list[Path], folders: list[str]) -> tuple[str, ...]:
     while files:
         if (file := files.pop()) in trees:
             continue
-        tree = ast.parse(file.read_bytes(), file)
+        try:
+            tree = ast.parse(file.read_bytes(), file)
+        except (SyntaxError, ValueError, OSError):  # If it is ever imported, a worker will tell.
+            continue
         trees[file] = ast.dump(tree)
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):

@@ -29,18 +29,24 @@ _ATOMS = {type(None), bool, int, float, complex, range, type(Ellipsis)}
 _GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _BLOCK_BYTES = 1 << 24
 _LONGEST_PATH = 4096
+_DEEPEST = 40
 
 
 def fingerprint(source: Any, load: Any) -> str:
-    items = _Walk(watches_files=True)
-    columns = [items.digest(column, is_item=True) for column in columns_of(source)]
-    return _joined("", [items.digest(source), *columns, _Walk().digest(load)]).hex()
+    items = _Walk(watches_files=True).whole([*columns_of(source), source])
+    return _joined("", [items, _Walk(watches_files=False).whole([load])]).hex()
 
 
 class _Walk:
-    def __init__(self, *, watches_files: bool = False) -> None:
+    def __init__(self, *, watches_files: bool) -> None:
         self._watches_files = watches_files
         self._seen: dict[int, tuple[Any, bytes]] = {}  # It holds the value, to keep its id taken.
+        self._depth = 0
+        self._put_off: list[Any] = []
+
+    def whole(self, values: list[Any]) -> bytes:
+        self._put_off = values  # It grows while it is read.
+        return self._all("whole", values, True)
 
     def digest(self, value: Any, is_item: bool = False) -> bytes:
         """`is_item`: the value is in a list or an array, and not some object's setting."""
@@ -49,13 +55,19 @@ class _Walk:
             return repr(value).encode()
         if isinstance(value, (str, os.PathLike)):
             text = value if isinstance(value, str) else os.fsdecode(value)
-            stamp = _stamp(text) if is_item and self._watches_files else ""
+            is_path = text is not value or "/" in text or "." in text  # And not a label or a key.
+            stamp = _stamp(text) if is_item and is_path and self._watches_files else ""
             return ascii((kind.__name__, str.__str__(text), stamp)).encode()
         if kind is tuple:
             return self._all("tuple", value, is_item)
         if id(value) not in self._seen:
+            if self._depth == _DEEPEST:  # A long chain of helpers would overflow the stack.
+                self._put_off.append(value)
+                return b"later"
             self._seen[id(value)] = value, b"cycle"
+            self._depth += 1
             self._seen[id(value)] = value, self._first_look(value, is_item)
+            self._depth -= 1
         return self._seen[id(value)][1]
 
     def _all(self, label: str, values: Iterable[Any], is_item: bool = False) -> bytes:
