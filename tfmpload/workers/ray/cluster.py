@@ -1,0 +1,96 @@
+"""Finds the cluster to work on, or starts one that addresses nothing but this machine."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from tfmpload.errors import WorkerError
+from tfmpload.workers import buffer, resources
+
+# With a TPU detected, a node would ask Google's metadata server about it.
+LOCAL_NODE: dict[str, Any] = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
+
+_connecting = threading.Lock()
+
+atexit.register(buffer.close_all)  # Again, so as to come before Ray's own shutdown.
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """For as long as nodes are started with `LOCAL_NODE`, and the program connects to them."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # It stays: Ray Data looks at it later.
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parents[3])]
+    variables = {
+        # On any system, this makes a node's address 127.0.0.1. Otherwise Ray finds it out by
+        # connecting a socket to 8.8.8.8, even when it is given 127.0.0.1.
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+    }
+    with (
+        _environment(variables),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # That process asks the metadata servers of three clouds which one it is in, even with
+        # the dashboard and usage reports off. Ray has no setting for this.
+        mock.patch.object(Node, "start_api_server"),
+    ):
+        yield
+
+
+def connect() -> None:
+    with _connecting:
+        if not ray.is_initialized():
+            started: Future[None] = Future()
+            threading.Thread(target=_host, args=(started,), name="ray-host", daemon=True).start()
+            started.result()
+
+
+def cpus_by_node() -> dict[str, float]:
+    """The living nodes that offer CPUs."""
+    nodes = ray.nodes()  # type: ignore[no-untyped-call, unused-ignore]
+    cpus = {node["NodeID"]: node["Resources"].get("CPU") for node in nodes if node["Alive"]}
+    return {node: count for node, count in cpus.items() if count}
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """`mock.patch.dict` would empty the environment for a moment, under the other threads."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _host(started: Future[None]) -> None:
+    """Ray's processes die with the thread that starts them, so this one never ends.
+
+    On the main thread, `ray.init` would also replace the program's handler of SIGTERM.
+    """
+    try:
+        if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):  # As under `ray job submit`.
+            ray.init(logging_level=logging.ERROR)
+        else:
+            cpus = resources.usable_cpus()
+            with loopback_only():
+                ray.init("local", num_cpus=cpus, logging_level=logging.ERROR, **LOCAL_NODE)
+    except Exception as error:
+        started.set_exception(WorkerError(f"Ray could not start: {error!r}"))
+        return
+    started.set_result(None)
+    threading.Event().wait()
