@@ -59,6 +59,8 @@ def test_a_mask_is_padded_like_its_image(sizes):
     images, masks = Pad((0, 255), 8)([(ones(*s, 3), ones(*s, dtype=np.uint8)) for s in sizes])
     assert images.shape == (*masks.shape, 3) == (len(sizes), 8, 16, 3)
     assert np.array_equal(images[..., 0] == 0, masks == 255)
+    _, one_hot = Pad(0, 8)([(ones(*size, 3), ones(*size, 21)) for size in sizes])
+    assert one_hot.shape == (*masks.shape, 21)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_hdf5_data_that_no_path_leads_to_is_explained(make_loader, tmp_path, fau
         with pytest.raises(TypeError, match=message):
             loader.get_batch()
     with pytest.raises(ValueError, match="closed HDF5 file"):
-        make_loader(x, batch_size=4)
+        make_loader((range(8), x), batch_size=4)
 
 
 def test_a_frame_is_read_by_position_and_keeps_each_dtype(make_loader):
@@ -168,6 +168,27 @@ def test_a_torch_dataset_keeps_its_collate_fn_and_its_draws_repeat(make_loader):
     assert as_bytes(first + second) == as_bytes([*alone, *alone])
     assert (first[0][0].shape, first[0][1].tolist()) == ((3, 3), [5, 1, 3])
     assert len({row[0] for rows, _ in first + second for row in rows}) == 12
+
+
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (torch.tensor, ...),
+        (lambda rows: torch.utils.data.TensorDataset(torch.tensor(rows)), 0),
+        (list, ...),
+        (lambda rows: [(row, "label") for row in rows], 0),
+        (lambda rows: [{"x": row} for row in rows], "x"),
+        (lambda rows: pd.DataFrame({"x": list(rows)}), "x"),
+    ],
+)
+def test_a_load_that_works_in_place_leaves_the_source_alone(make_loader, make, key):
+    def load(item):
+        row = item[key]
+        row *= 2
+        return row
+
+    loader = make_loader(make(ROWS.copy()), load, batch_size=8, num_workers=0)
+    assert as_bytes([*loader, *loader]) == as_bytes([ROWS * 2] * 2)
 
 
 def test_hugging_face_datasets_work_from_memory_and_from_disk(make_loader, tmp_path):

@@ -69,7 +69,8 @@ class Pad:
         nestings = [_nesting(layout.tree) for layout in layouts]
         usual, odd = _vote(dict(enumerate(nestings)))
         if odd is not None and (found := difference(nestings[odd], usual)):
-            raise _unfit(odd, unlike_the_others(found))
+            remedy = " To pad a list of lists or of arrays, make one array of it."
+            raise _unfit(odd, unlike_the_others(found) + remedy)
         parts = list(_parts(usual, _Part("", list(samples), self.value, self.multiple_of)))
         columns = [_alike(part, [row[n] for row in rows]) for n, part in enumerate(parts)]
         shapes = [[array.shape for array in column] for column in columns]
@@ -172,7 +173,7 @@ def _multiples(part: _Part, shapes: list[Shape], all_shapes: list[list[Shape]]) 
     # One batch can't show which sizes change in others, and the first one fixes the signature.
     # So an axis that is usually a length is padded even where all samples agree on it.
     is_picture = any(
-        _are_images(other) and shapes in (other, [shape[:2] for shape in other])
+        _are_images(other) and all(a[:2] == b[:2] for a, b in zip(shapes, other, strict=True))
         for other in all_shapes
     )
     varies = [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)]

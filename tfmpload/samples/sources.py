@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.samples.arrays import Array
-
 _COPIED_ROW_BYTES = 1 << 18
 
 
@@ -33,34 +31,30 @@ class Columns:
 
 
 class GuardedRows:
-    """An array's rows for code that may change them in place, which must not change the source.
+    """Arrays for code that may change them in place, which must not change the source.
 
-    Small rows are copies. Large ones, of which `load` may want only a part, are read-only.
+    Small ones are copies. Large ones, of which `load` may want only a part, are read-only.
     """
 
-    def __init__(self, array: Array) -> None:
-        self.array = array
-        self._copies = array[0].nbytes <= _COPIED_ROW_BYTES
+    def __init__(self, rows: Any) -> None:
+        self.rows = rows
 
     def __len__(self) -> int:
-        return len(self.array)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Any:
-        row = self.array[index]
-        if self._copies:
-            return np.array(row) if type(row) is np.memmap else row.copy()
-        row.flags.writeable = False
-        return row
+        return _guarded_item(self.rows[index])
 
 
 class PandasObjects(np.ndarray[Any, Any]):
     """The strings or other objects of a pandas column, which `names_digest` has to tell apart."""
 
 
+_PLAIN = (list, tuple, range, np.ndarray, PandasObjects)
+
+
 def as_source(source: Any) -> Any:
     """Checks a source, and wraps it where `[i]` alone would not give its i-th item."""
-    if _is_a(source, "h5py", "HLObject") and not source.id.valid:
-        raise ValueError("source is part of a closed HDF5 file. Keep it open while you load.")
     if isinstance(source, (str, bytes, os.PathLike)):
         raise TypeError(
             f"source must be a collection of items, not the {type(source).__name__} "
@@ -92,16 +86,42 @@ def columns_of(source: Any) -> list[Any]:
 
 
 def guarded(column: Any) -> Any:
-    return GuardedRows(column) if isinstance(column, np.ndarray) and column.ndim > 1 else column
+    if type(column) in _PLAIN or _is_array(column):
+        first = column[0]
+        parts = (
+            first.values() if type(first) is dict else first if type(first) is tuple else [first]
+        )
+        if any(map(_is_array, parts)):
+            return GuardedRows(column)
+    return column
 
 
 def is_plain(source: Any) -> bool:
     """Whether `source[i]` runs none of the user's code, so that the parent may look at it."""
-    plain = (list, tuple, range, np.ndarray, PandasObjects)
-    return all(type(column) in plain for column in columns_of(source))
+    return all(type(column) in _PLAIN for column in columns_of(source))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or _is_a(value, "torch", "Tensor")
+
+
+def _guarded_item(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        if item.nbytes <= _COPIED_ROW_BYTES:
+            return np.array(item) if type(item) is np.memmap else item.copy()
+        view = item.view()
+        view.flags.writeable = False
+        return view
+    if type(item) is tuple:
+        return tuple(map(_guarded_item, item))
+    if type(item) is dict:
+        return {key: _guarded_item(value) for key, value in item.items()}
+    return item.clone() if _is_a(item, "torch", "Tensor") else item  # torch has no read-only.
 
 
 def _is_indexable(value: Any) -> bool:
+    if _is_a(value, "h5py", "HLObject") and not value.id.valid:
+        raise ValueError("source is part of a closed HDF5 file. Keep it open while you load.")
     if isinstance(value, (str, bytes, bytearray)) or not hasattr(type(value), "__getitem__"):
         return False
     try:
@@ -121,6 +141,8 @@ def _adapted(source: Any, name: str) -> Any:
         return _columns(kind, dict(enumerate(source)), name)
     if _is_a(source, "tensorflow", "Tensor"):
         return source.numpy()  # As a tensor, it would make every worker import TensorFlow.
+    if type(source) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
+        return _columns(tuple, dict(enumerate(source.tensors)), name)
     if _is_a(source, "pandas", "DataFrame"):
         if twice := list(source.columns[source.columns.duplicated()]):
             raise ValueError(
