@@ -10,6 +10,7 @@ import re
 import tempfile
 import unicodedata
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,7 @@ def parse(line):
 def read_index(folder):
     """Return the path, byte offset, length and class of each record. No text stays in memory."""
     index = []
-    for path in sorted(folder.glob("[!.]*.jsonl")):
+    for path in sorted(p for p in folder.glob("[!.]*") if p.suffix.lower() == ".jsonl"):
         with path.open("rb") as file:
             offset = 0
             for number, line in enumerate(file, 1):
@@ -115,8 +116,8 @@ def main():
             index = read_index(parser.parse_args().data or make_shards(Path(scratch)))
         except (OSError, ValueError) as error:
             parser.error(str(error))
-        lengths = [length for _, _, length, _ in index]
-        print(f"{len(index)} texts of {min(lengths)} to {max(lengths)} words")
+        _, _, lengths, labels = zip(*index, strict=True)
+        print(f"Texts of {min(lengths)} to {max(lengths)} words:", dict(Counter(labels)))
         train(index)
 
 

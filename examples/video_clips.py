@@ -118,6 +118,8 @@ def main():
         except (OSError, ValueError) as error:
             parser.error(str(error))
         print("Videos:", dict(sorted(Counter(names).items())))
+        if unlabelled := set(folder.glob("*/[!.]*.[mM][pP]4")).difference(paths):
+            print(f"Left out: {len(unlabelled)} without a label, such as {min(unlabelled)}")
         train(paths, names)
 
 

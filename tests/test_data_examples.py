@@ -68,7 +68,7 @@ def test_a_mistake_in_the_labels_is_named(clips, tmp_path, text, message):
 def test_shards_may_have_a_bom_blank_lines_and_any_script(texts, tmp_path):
     records = [{"text": "très\u2028bien 猫", "label": 1}, {"text": "", "label": "1"}]
     lines = [json.dumps(record, ensure_ascii=False) for record in records]
-    (tmp_path / "a.jsonl").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+    (tmp_path / "a.JSONL").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
     (tmp_path / "._a.jsonl").write_bytes(b"\0\5")
     index = texts["read_index"](tmp_path)
     assert [entry[2:] for entry in index] == [(3, "1"), (1, "1")]
