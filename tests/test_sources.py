@@ -232,3 +232,10 @@ def test_a_script_may_cache_in_load_and_needs_no_optional_library(run_script):
         print(*loader.get_batch(), {"datasets", "h5py", "pandas", "torch"} & set(sys.modules))
     """)
     assert result.stdout == "[6 6] [2 2] set()\n"
+
+
+def test_a_traceback_shows_the_file_and_line_of_a_lambda(make_loader):
+    with pytest.raises(tfmpload.SampleError) as caught:
+        everything(make_loader, range(2), lambda i: 1 // i)
+    assert f'File "{__file__}"' in caught.value.traceback
+    assert "lambda i: 1 // i" in caught.value.traceback

@@ -9,6 +9,7 @@ import os
 import pickle
 import random
 import sys
+import types
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -67,6 +68,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if (h5py := sys.modules.get("h5py")) and isinstance(value, (h5py.Dataset, h5py.Group)):
             return _reduce_hdf5(value)
+        if type(value) is types.CodeType:  # cloudpickle drops the file name that tracebacks show.
+            return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         if type(value) is _CACHED_FUNCTION and not _is_importable(value):
             # Pickle knows it only by name, and the workers don't run the user's script.
             return _cached, (value.__wrapped__, value.cache_parameters())
@@ -86,6 +89,10 @@ def _is_importable(function: Any) -> bool:
     for name in getattr(function, "__qualname__", "").split("."):
         found = getattr(found, name, None)
     return found is function
+
+
+def _code(make: Any, arguments: tuple[Any, ...], file: str) -> Any:
+    return make(*arguments).replace(co_filename=file)
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
