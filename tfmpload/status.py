@@ -78,14 +78,7 @@ class StatusCodec:
         if self._adopts_seed:
             order = dataclasses.replace(order, seed=seed)
         stride = _count(status, "global_batch_size", 1)
-        for key, own in self._identity(order).items():
-            if _field(status, key) != own and (
-                key != "global_batch_size" or self._needs_batch_size
-            ):
-                raise StatusError(
-                    f"The status was saved with {_MISMATCHES[key]}: "
-                    f"its {key} is {status[key]!r}, and this loader's is {own!r}."
-                )
+        self._check_identity(status, order)
         epoch, samples = _count(status, "epoch"), _count(status, "samples")
         plan = _plan_for(order, current.plan, epoch, status)
         if samples > plan.total(epoch):
@@ -106,6 +99,22 @@ class StatusCodec:
             raise _damaged("batch_idx", batch_idx, f"at most the {steps} batches of its data_ids")
         offset = min(batch_idx * plan.order.global_batch_size, plan.total(epoch))
         return _settled(plan, Position(epoch, offset), 0)
+
+    def _check_identity(self, status: Mapping[str, Any], order: Order) -> None:
+        identity = self._identity(order)
+        if not self._needs_batch_size:
+            del identity["global_batch_size"]
+        if _field(status, "names") is None:  # A later version may find names in more sources.
+            del identity["names"]
+        for key, own in identity.items():
+            saved = _field(status, key)
+            if not isinstance(saved, (str, numbers.Integral, np.bool_)):
+                raise _damaged(key, saved, f"like this loader's {own!r}")
+            if saved != own:
+                raise StatusError(
+                    f"The status was saved with {_MISMATCHES[key]}: its {key} is {saved!r}, and "
+                    f"this loader's is {own!r}. Make the loader as it was then."
+                )
 
     def _identity(self, order: Order) -> Status:
         return {

@@ -1,0 +1,154 @@
+"""Every use of the private names of Keras and tf.data. tests/test_checkpoint.py pins them.
+
+A callback is told neither what `fit` reads nor which callbacks stand beside it, and has no way to
+begin in the middle of an epoch. So this takes what it needs from the local variables of `fit`.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+
+from tfmpload.errors import Error
+from tfmpload.loader import Loader
+
+Steps = Iterator[tuple[Any, ...]]  # Each starts with the number of the step in its epoch.
+
+CALLBACK_STATE = {
+    keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_weights", "best_epoch"),
+    keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+    keras.callbacks.ModelCheckpoint: (
+        "best",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    keras.callbacks.History: ("history", "epoch"),
+    keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
+}
+
+# The transformations that give one element for each that they get, in order.
+_ONE_FOR_ONE = {
+    "AssertCardinality",
+    "CopyToDevice",
+    "Map",
+    "Name",
+    "Options",
+    "ParallelMap",
+    "Prefetch",
+    "Repeat",
+    "Restructured",
+}
+
+
+class Fit:
+    """The call of `fit` in which a callback's `on_train_begin` is running."""
+
+    def __init__(self) -> None:
+        try:
+            names = next(_fit_locals(sys._getframe()))
+            self.model = names["self"]
+            self.data, self.validation_data = names["x"], names["validation_data"]
+            self.initial_epoch: int = names["initial_epoch"]
+            self.epochs: int = names["epochs"]
+            self.validation_steps: int | None = names["validation_steps"]
+            self._list, epochs = names["callbacks"], names["epoch_iterator"]
+            self.steps_per_epoch: int | None = epochs.steps_per_epoch
+            self.steps_per_execution: int = epochs.steps_per_execution
+            self._hook = next(
+                name for name in ("_enumerate_iterator", "enumerate_epoch") if hasattr(epochs, name)
+            )
+        except (StopIteration, KeyError, AttributeError) as error:
+            raise Error(
+                "CheckpointCallback works only inside Keras's own Model.fit, and doesn't find "
+                f"what it needs in that of Keras {keras.__version__}. Upgrade tfmpload, or for a "
+                "loop of your own use dataset.trackable."
+            ) from error
+        # It owns the tf.data iterator, which must stop reading ahead when `fit` ends.
+        self._epochs: Any = weakref.ref(epochs)
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return self._list.callbacks  # type: ignore[no-any-return]
+
+    def is_on_stack(self, frame: FrameType | None) -> bool:
+        epochs = self._epochs()
+        return any(names["epoch_iterator"] is epochs for names in _fit_locals(frame))
+
+    def call_last(self, callback: Any) -> None:
+        """Adds a callback behind all others. It still gets this `on_train_begin`."""
+        self.callbacks[:] = [each for each in self.callbacks if type(each) is not type(callback)]
+        self.callbacks.append(callback)
+        callback.set_model(self.model)
+        self._list._async_train = False  # Or the next step would run during a save.
+
+    def begin_at(self, epoch: int | None) -> None:
+        self.model._initial_epoch = epoch
+
+    def filter_steps(self, choose: Callable[[Steps], Steps]) -> None:
+        """Lets `choose` decide which steps of each epoch are run. One left out reads no batch."""
+        reference, steps = self._epochs, getattr(type(self._epochs()), self._hook)
+        setattr(reference(), self._hook, lambda: choose(steps(reference())))
+
+    def drop_iterator(self) -> None:
+        """The next epoch's steps will open a new one."""
+        self._epochs()._current_iterator = None
+
+    def first_batch(self) -> Any:
+        """As the model gets it, with the weights of `class_weight`."""
+        return next(iter(self._epochs().data_adapter.get_tf_dataset()))
+
+    def stand_in_for_last_step(self, logs: dict[str, Any]) -> None:
+        """An epoch takes its logs from its last step, which a resumed one may have behind it."""
+        model = self.model
+
+        def once(_: Any) -> Any:
+            del vars(model)["_get_metrics_result_or_logs"]
+            return model._get_metrics_result_or_logs(logs)
+
+        vars(model)["_get_metrics_result_or_logs"] = once
+
+
+def _fit_locals(frame: FrameType | None) -> Iterator[dict[str, Any]]:
+    while frame is not None:
+        if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
+            yield frame.f_locals
+        frame = frame.f_back
+
+
+class Origin(NamedTuple):
+    loader: Loader
+    cardinality: int  # Of the dataset that was asked about.
+    obstacles: list[str]  # The transformations on the way that don't keep its batches.
+
+
+def origin(dataset: Any) -> Origin | None:
+    """The loader from whose `make_dataset` this dataset was derived, if from one alone."""
+    derived = dataset = getattr(dataset, "_original_dataset", dataset)  # If it is distributed.
+    obstacles = []
+    while not isinstance(getattr(dataset, "loader", None), Loader):
+        if len(inputs := dataset._inputs() if hasattr(dataset, "_inputs") else []) != 1:
+            return None
+        if (name := type(dataset).__name__.strip("_").removesuffix("Dataset")) not in _ONE_FOR_ONE:
+            obstacles.append(name)
+        dataset = inputs[0]
+    return Origin(dataset.loader, int(derived.cardinality()), obstacles[::-1])
+
+
+def global_seed(*, create: bool = False) -> Any:
+    """The variable behind `keras.random` calls without a seed; None if there were none."""
+    if create or global_state.get_global_attribute("global_seed_generator") is not None:
+        return seed_generator.global_seed_generator().state
+    return None
+
+
+def settle_monitor(callback: Any) -> None:
+    """Does the set-up that a callback puts off until an epoch ends. It may reset `best`."""
+    if hasattr(callback, "_set_monitor_op") and callback.monitor_op is None:
+        callback._set_monitor_op()
