@@ -93,7 +93,7 @@ def test_torch_is_seeded_even_if_load_is_the_first_to_import_it(make_loader):
 
         return torch.rand(2)
 
-    import torch
+    torch = pytest.importorskip("torch")
 
     state = torch.get_rng_state()
     inline, workers = (

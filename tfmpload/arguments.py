@@ -10,6 +10,7 @@ from tfmpload import checks
 from tfmpload.batches.job import Faults, Recipe
 from tfmpload.order.plan import Order, Plan
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
+from tfmpload.samples.sequence import Batches, is_sequence
 from tfmpload.samples.sources import as_source
 from tfmpload.workers import backends, functions
 from tfmpload.workers.protocol import Workers
@@ -26,6 +27,10 @@ def recipe(
     if collate is not None and (load_batches or batch_size is None):
         other = "load_batches=True" if load_batches else "batch_size=None"
         raise ValueError(f"collate has nothing to do with {other}: make the batch in load.")
+    if is_sequence(source):
+        if batch_size is not None:
+            raise ValueError("A PyDataset's items are batches already: pass batch_size=None.")
+        source = Batches(source)
     given = {"load": load, "collate": collate, "setup": setup}
     checked = {name: functions.checked(name, f) for name, f in given.items() if f is not None}
     return Recipe(

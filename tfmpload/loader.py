@@ -13,6 +13,7 @@ from tfmpload.errors import Error, SampleError
 from tfmpload.order.plan import Position
 from tfmpload.order.sampler import Sampler
 from tfmpload.progress import Cursor, Progress
+from tfmpload.stats import Meter, pool_figures
 from tfmpload.status import Place, Status, StatusCodec
 
 
@@ -84,6 +85,7 @@ class Loader:
             adopts_seed=seed is None,
             needs_batch_size=order.depends_on_batch_size or load_batches or batch_size is None,
         )
+        self._meter = Meter()
         self._own_cursor: Cursor | None = None
         self._closings = 0
         weakref.finalize(self, self._feed.close).atexit = False
@@ -91,6 +93,22 @@ class Loader:
     def __len__(self) -> int:
         """The number of batches in an epoch."""
         return self._progress.plan.steps
+
+    def __repr__(self) -> str:
+        order, options = self._progress.plan.order, self._feed.workers
+        if self._feed.recipe.items_are_batches:
+            size = f"{order.length} ready batches"
+        else:
+            size = f"{order.length} samples in {len(self)} batches of {order.batch_size}"
+        if order.shard_count > 1:
+            size += f", shard {order.shard_index} of {order.shard_count}"
+        if options.count == 0 or self._feed.gatherer is not None:
+            workers = "loading in the caller"
+        elif running := len(self.stats()["workers"]):
+            workers = f"{running} worker{'s' * (running > 1)}"
+        else:
+            workers = f"{options.count or 'automatic'} workers, not started"
+        return f"<Loader: {size}; at epoch {self.epoch}, batch {self.batch_idx}; {workers}>"
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the epoch. `skip_epoch` and `set_status` end an iterator that has begun."""
@@ -150,6 +168,11 @@ class Loader:
         """`set_status`, under the name that other loaders use."""
         self.set_status(state_dict)
 
+    def stats(self) -> dict[str, Any]:
+        """Throughput and waiting since the first read, and the buffer and workers right now."""
+        pool = pool_figures(self._feed, self._progress.plan.order.batch_size)
+        return {**self._meter.figures(), **pool, "bad_samples": len(self._progress.errors)}
+
     def start(self) -> Loader:
         """Starts the workers and has them load ahead, as the first read would."""
         if self._feed.buffer is None or self._progress.position == self._progress.start:
@@ -192,9 +215,11 @@ class Loader:
                 raise Error("The loader was closed while this iterator was open.")
             return cursor.generation != self._progress.generation
 
-        batch = self._feed.take(cursor.plan, cursor.position, is_stale, most)
-        if batch and self._progress.hand_over(
-            cursor, batch.step.following, batch.errors, bool(most)
-        ):
-            return batch
-        return None
+        with self._meter:
+            batch = self._feed.take(cursor.plan, cursor.position, is_stale, most)
+        if batch is None:
+            return None
+        if not self._progress.hand_over(cursor, batch.step.following, batch.errors, bool(most)):
+            return None
+        self._meter.count(batch, grouped=bool(most))
+        return batch

@@ -5,8 +5,12 @@ from __future__ import annotations
 import dataclasses
 import os
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from tfmpload.batches.direct import direct_gatherer, gather
+from tfmpload.batches.editions import RevisableJob, publish
+from tfmpload.batches.hooks import EpochHooks
 from tfmpload.batches.job import BatchJob, Faults, Recipe
 from tfmpload.batches.pending import Batch
 from tfmpload.batches.stream import Stream
@@ -18,8 +22,9 @@ from tfmpload.samples.packed import packed
 from tfmpload.samples.sources import guarded, map_columns
 from tfmpload.workers import resources
 from tfmpload.workers.backends import open_buffer
+from tfmpload.workers.buffer import Buffer
 from tfmpload.workers.parcel import Parcel, pack
-from tfmpload.workers.protocol import Workers
+from tfmpload.workers.protocol import Job, Workers
 
 
 class Feed:
@@ -31,6 +36,10 @@ class Feed:
         self.gatherer = direct_gatherer(recipe, workers, batch_size)
         if self.gatherer is not None:
             self.stream.adopt(self.gatherer.layout.batched(batch_size))
+        self.earlier_restarts = 0
+        self._hooks = EpochHooks.of(recipe.source)
+        self._shipped_edition = 0
+        self.stream.changes_each_epoch = self._hooks is not None
         self._reset()
 
     def _reset(self) -> None:
@@ -42,10 +51,12 @@ class Feed:
     def start(self, plan: Plan, position: Position, *, loads: bool = True) -> None:
         if self.gatherer is not None:
             return
-        buffer = self._open()
-        if loads and self._reading.acquire(blocking=False):  # If not, it is being filled already.
+        self._notice_fork()
+        if self._reading.acquire(blocking=False):  # If not, it has started already.
             try:
-                Window(buffer, self.stream).load_from(plan, position)
+                window = self._window(plan, position)
+                if loads and window is not None:
+                    window.load_from(plan, position)
             finally:
                 self._reading.release()
 
@@ -61,18 +72,18 @@ class Feed:
             return None if gives_up() else gather(self.gatherer, plan, position, most)
         self._notice_fork()
         with self._reading:
-            with self._opening:
-                if gives_up():
-                    return None
-                buffer = self._open()
-            return Window(buffer, self.stream).take(plan, position, gives_up, most)
+            window = self._window(plan, position, gives_up)
+            batch = window.take(plan, position, gives_up, most) if window else None
+            if self._hooks and batch and batch.step.following.epoch > position.epoch:
+                self._hooks.end(plan.order.seed, position.epoch)
+            return batch
 
     def first_layout(self, plan: Plan, position: Position) -> Layout:
         """The layout of the first batch. This loads no other, and keeps that one for `take`."""
         self._notice_fork()
         with self._reading:
-            if self.stream.first is None:
-                Window(self._open(), self.stream).learn_layout(plan, position, lambda: False)
+            if self.stream.first is None and (window := self._window(plan, position)):
+                window.learn_layout(plan, position, lambda: False)
         assert self.stream.first is not None
         return self.stream.first
 
@@ -96,37 +107,57 @@ class Feed:
             buffer, self.buffer = self.buffer, None
         if buffer is not None:
             buffer.close()
+        if isinstance(buffer, Buffer):
+            self.earlier_restarts += buffer.supervisor.restarts
 
     def _notice_fork(self) -> None:
         if self._pid != os.getpid():  # A forked child starts workers of its own.
             self._reset()
 
-    def _open(self) -> AnyBuffer:
-        self._notice_fork()
+    def _window(
+        self, plan: Plan, position: Position, gives_up: GivesUp = lambda: False
+    ) -> Window | None:
+        """With workers that are running, and have the source as it is in this epoch."""
         with self._opening:
+            if gives_up():
+                return None
             if self.buffer is not None and self.buffer.error is not None:
                 self.close()
+            if self._hooks is not None:
+                self._hooks.begin(plan.order.seed, position.epoch)
+                self._revise(self._hooks.edition)
             if self.buffer is None:
-                memory = resources.available_memory()
-                recipe = self.recipe
-                if recipe.load is not None or recipe.collate is not None:
-                    recipe = dataclasses.replace(recipe, source=map_columns(recipe.source, guarded))
-                self.buffer = open_buffer(
-                    BatchJob(recipe, self.faults, memory),
-                    lambda: _parcel(recipe, self.faults, memory),
-                    self.workers,
-                )
-            return self.buffer
+                self.stream.edition = None
+                job = self._job(self.recipe.source)
+                self.buffer = open_buffer(job, self._first_parcel, self.workers)
+            return Window(self.buffer, self.stream)
 
+    def _revise(self, edition: int) -> None:
+        if edition != self._shipped_edition and self.buffer is not None:
+            self.buffer.rearrange([])
+            if isinstance(self.buffer, Buffer):
+                self.stream.edition = publish(self._parcel(), edition, self.buffer.pool.allocate)
+                if self.stream.edition is None:
+                    self.close()
+        self._shipped_edition = edition
 
-def _parcel(recipe: Recipe, faults: Faults, memory: int) -> Parcel:
-    shipped = dataclasses.replace(recipe, source=map_columns(recipe.source, packed))
-    try:
-        return pack(BatchJob(shipped, faults, memory), "The loading code")
-    except TypeError:
-        for name in ("source", "load", "collate", "setup"):  # Name the part that is at fault.
-            try:
-                pack(getattr(shipped, name), name)
-            except TypeError as error:
-                raise error from error.__cause__
-        raise
+    def _job(self, source: Any) -> BatchJob:
+        if self.recipe.load is not None or self.recipe.collate is not None:
+            source = map_columns(source, guarded)
+        recipe = dataclasses.replace(self.recipe, source=source)
+        return BatchJob(recipe, self.faults, resources.available_memory())
+
+    def _first_parcel(self) -> Parcel:
+        return self._parcel(RevisableJob) if self._hooks else self._parcel()
+
+    def _parcel(self, wrap: Callable[[Job], Job] = lambda job: job) -> Parcel:
+        source = map_columns(self.recipe.source, packed)
+        try:
+            return pack(wrap(self._job(source)), "The loading code")
+        except TypeError:
+            for name in ("source", "load", "collate", "setup"):  # Name the part that is at fault.
+                try:
+                    pack(getattr(self.recipe, name), name)
+                except TypeError as error:
+                    raise error from error.__cause__
+            raise

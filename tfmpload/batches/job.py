@@ -63,6 +63,7 @@ class Request(NamedTuple):
     slot: tuple[Region, Layout] | None
     declared: Layout | None  # From `output_signature`.
     singly: bool  # With `load_batches`: first try each item alone, to find the bad one.
+    edition: Any = None  # See `editions`.
 
 
 class Piece(NamedTuple):

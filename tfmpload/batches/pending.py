@@ -42,6 +42,7 @@ class PendingBatch(Work):
         self._tried: dict[int, set[int]] = {}
         self._fatal: tuple[int, Error] | None = None
         self._singly = False
+        self._edition = stream.edition
 
     @property
     def divisible(self) -> bool:
@@ -74,6 +75,7 @@ class PendingBatch(Work):
             self._slot and (self._slot[0].region, self._slot[1]),
             declared,
             self._singly,
+            self._edition and self._edition[0],
         )
         return Task(next(task_ids), rows, request, in_place=self._slot is not None)
 

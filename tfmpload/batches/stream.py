@@ -8,6 +8,7 @@ from tfmpload.batches.job import Faults, Recipe
 from tfmpload.samples.contract import Contract
 from tfmpload.samples.layout import Layout
 from tfmpload.samples.sources import is_plain
+from tfmpload.workers.protocol import Slot
 from tfmpload.workers.work import Size
 
 _STEADY_AFTER = 8
@@ -22,6 +23,8 @@ class Stream:
         self.contract: Contract | None = None
         self.first: Layout | None = None  # Of the first batch that was read, as a batch.
         self.row_bytes: float | None = None
+        self.changes_each_epoch = False
+        self.edition: tuple[Any, Slot] | None = None  # See `editions`.
         self._source_is_plain = is_plain(recipe.source)
         self._latest: Layout | None = None
         self._doubt = 0

@@ -32,6 +32,8 @@ class Window:
         self._seek(plan, position, capacity)
         following = self._entries[-1].step.following
         missing = capacity + spare - plan.distance(position, following)
+        if self._stream.changes_each_epoch:
+            missing = min(missing, plan.remaining(following) * (following.epoch == position.epoch))
         if missing > 0:
             longest = run_length(self._stream, plan, *self._buffer.longest_entry(capacity))
             fresh: list[PendingBatch] = []

@@ -13,6 +13,7 @@ from tfmpload.errors import Error
 from tfmpload.loader import Loader
 from tfmpload.order.sampler import Sampler
 from tfmpload.tf import groups, interrupt, signature
+from tfmpload.tf.passes import Pass
 from tfmpload.tf.trackable import LoaderState
 
 _REQUIRED: Any = inspect.Parameter.empty
@@ -115,6 +116,8 @@ def _batches(loader: Loader, spec: Any, group_size: int) -> tf.data.Dataset:
         return iter(owned) if group_size == 1 else groups.one_epoch(owned, group_size)
 
     if group_size == 1:
-        return tf.data.Dataset.from_generator(one_epoch, output_signature=spec)
-    grouped = tf.data.Dataset.from_generator(one_epoch, output_signature=groups.spec_of(spec))
+        return tf.data.Dataset.from_generator(lambda: Pass(one_epoch), output_signature=spec)
+    grouped = tf.data.Dataset.from_generator(
+        lambda: Pass(one_epoch), output_signature=groups.spec_of(spec)
+    )
     return groups.stamps_of(loader).ungrouped(grouped)

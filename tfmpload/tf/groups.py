@@ -34,7 +34,11 @@ _LIMIT = 2**63 - 1
 def group_size(loader: Loader, contract: Contract) -> int:
     """The most batches that should cross at once; 1 if they are large or vary in shape."""
     feed, first = loader._feed, loader._feed.stream.first
-    if _MapDataset is None or (feed.workers.count == 0 and feed.gatherer is None):
+    if (
+        not contract.batch.leaves
+        or _MapDataset is None
+        or (feed.workers.count == 0 and feed.gatherer is None)
+    ):
         return 1
     nbytes = 1
     for number, (dtype, shape) in enumerate(contract.batch.leaves):

@@ -69,6 +69,12 @@ class Buffer:
         lanes = self.supervisor.wanted * self._options.threads
         return self._scheduler.seconds_per_row, capacity // (4 * lanes)
 
+    def pids(self) -> list[int | None]:
+        """One for each worker."""
+        with self._changed:
+            workers = () if self.error else self.supervisor.records
+            return [self.pool.pid(worker) for worker in workers]
+
     def extend(self, works: Iterable[Work]) -> None:
         with self._changed:
             self.window.extend(works)

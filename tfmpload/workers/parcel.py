@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from tfmpload.order.draws import torch_generator
+from tfmpload.samples import sequence
 from tfmpload.samples.arrays import Array
 
 SHARED_FROM_BYTES = 1 << 12
@@ -68,6 +69,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if (h5py := sys.modules.get("h5py")) and isinstance(value, (h5py.Dataset, h5py.Group)):
             return _reduce_hdf5(value)
+        if sequence.is_keras_base(value):
+            return sequence.stand_in, ()
         if type(value) is types.CodeType:  # cloudpickle drops the file name that tracebacks show.
             return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         if type(value) is _CACHED_FUNCTION and not _is_importable(value):

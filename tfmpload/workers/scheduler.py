@@ -43,6 +43,7 @@ class Scheduler:
         self.threads = threads
         self._wanted_seconds = message_seconds
         self.desks: dict[int, Desk] = {}
+        self.starts_alone = False  # One message at a time, until the first is back.
         self.seconds_per_row: float | None = None
         self._seconds_per_message = math.inf
 
@@ -134,6 +135,8 @@ class Scheduler:
     def _roomiest(self, now: float) -> int | None:
         queues = self._seconds_per_message < _QUEUE_BELOW_SECONDS
         best, fewest = None, self.threads * (2 if queues else 1)
+        if self.starts_alone and self.seconds_per_row is None:
+            fewest = 1
         for worker, desk in self.desks.items():
             has_free_thread = desk.messages < self.threads
             is_open = not desk.reserved and not desk.closing

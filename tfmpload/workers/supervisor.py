@@ -48,6 +48,7 @@ class Supervisor:
         self._scheduler = scheduler
         # Without a count, the first worker starts alone: a download or cache fill runs once.
         self.wanted = options.count or 1
+        scheduler.starts_alone = options.count is None
         self._worker_bytes: int | None = None
         self._growth_limit = resources.growth_limit(self.wanted)
         self._failed_starts = 0
@@ -75,8 +76,8 @@ class Supervisor:
             self._scheduler.desks[event.worker] = Desk()
         elif isinstance(event, Failed):
             raise WorkerError(
-                "A worker could not start. It has to import what source, load, collate and "
-                f"setup refer to, and then run setup.\n\n{event.traceback}"
+                "A worker could not start. It has to import what your functions and data "
+                f"refer to, and then run setup.\n\n{event.traceback}"
             )
         else:
             self._bury(event)

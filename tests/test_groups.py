@@ -1,0 +1,79 @@
+"""Small batches cross into TensorFlow in groups, and nobody can tell."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import as_bytes, wait_until
+
+import tfmpload
+
+WAYS = {
+    "gathered": {"source": (np.arange(603), np.arange(603.0)), "num_workers": None},
+    "loaded": {"source": range(603), "load": lambda i: (i, np.random.rand(2))},
+    "text": {"source": range(603), "load": lambda i: (i, b"\0" * (i % 3))},
+    "collated": {"source": range(603), "collate": lambda s: (np.array(s), np.random.rand())},
+}
+
+
+@pytest.fixture(params=WAYS)
+def pair(request, make_dataset, make_loader):
+    """A dataset whose buffer is full, so that groups form, and a plain loader like it."""
+    options = {"batch_size": 4, "shuffle": True, "seed": 0, **WAYS[request.param]}
+    dataset = make_dataset(**options)
+    dataset.loader.start()
+    if request.param != "gathered":
+        wait_until(lambda: dataset.loader.start().stats()["buffer_fill"] > 0.7)
+    return dataset, make_loader(**{**options, "num_workers": 0})
+
+
+def plain(batch):
+    return tuple(np.asarray(t.numpy(), object if t.dtype == tf.string else None) for t in batch)
+
+
+def test_stream_and_status_are_exact_after_every_batch(pair):
+    dataset, twin = pair
+    most_ahead = 0
+    for step, batch in enumerate(dataset.repeat(2), start=1):
+        assert as_bytes([plain(batch)]) == as_bytes([twin.get_batch()])
+        assert dataset.loader.get_status() == twin.get_status()
+        most_ahead = max(most_ahead, dataset.loader.stats()["batches"] - step)
+    assert step == 2 * len(twin)
+    assert most_ahead > 0, "No group has formed."
+
+
+def test_a_seek_ends_a_pass_in_the_middle_of_a_group(pair):
+    dataset, twin = pair
+    old = iter(dataset)
+    for _ in range(3):
+        next(old), twin.get_batch()
+    dataset.loader.set_status(dataset.loader.get_status())
+    new = iter(dataset)
+    assert as_bytes([plain(next(new))]) == as_bytes([twin.get_batch()])
+    assert list(old) == []
+    assert dataset.loader.batch_idx == 4
+    assert len(list(new)) == len(twin) - 4
+
+
+def test_the_status_follows_whichever_reader_handed_over_last(pair):
+    dataset, _ = pair
+    batches, seen = iter(dataset), []
+    for read in (batches.get_next, batches.get_next, dataset.loader.get_batch, batches.get_next):
+        read()
+        seen.append(dataset.loader.batch_idx)
+    assert seen == [1, 2, 1, 3]
+
+
+def test_a_cache_never_keeps_a_pass_that_failed(make_dataset, tmp_path):
+    def load(item):
+        return item if item != 9 or (tmp_path / "mended").exists() else 1 / 0
+
+    dataset = make_dataset(range(16), load, batch_size=2, capacity=1)
+    cached = dataset.cache()
+    batches = iter(cached)
+    with pytest.raises(tf.errors.UnknownError, match=tfmpload.SampleError.__name__):
+        list(batches)
+    with pytest.raises(tf.errors.UnknownError, match="sample 9"):
+        next(batches)  # As a prefetch thread would.
+    del batches
+    (tmp_path / "mended").touch()
+    assert np.concatenate(list(cached)).tolist() == list(range(16))

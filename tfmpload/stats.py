@@ -1,0 +1,86 @@
+"""What `Loader.stats()` reports."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import psutil
+
+from tfmpload.batches.feed import Feed
+from tfmpload.batches.pending import Batch
+from tfmpload.workers import resources
+from tfmpload.workers.buffer import Buffer
+
+
+class Meter:
+    """Counts from the first read on."""
+
+    def __init__(self) -> None:
+        self.samples = self.batches = 0
+        self._started: float | None = None
+        self._waited = 0.0
+        self._waiting_since: float | None = None
+
+    def __enter__(self) -> None:
+        """Brackets a read."""
+        self._waiting_since = time.monotonic()
+        self._started = self._started or self._waiting_since
+
+    def __exit__(self, *exception: object) -> None:
+        if (since := self._waiting_since) is not None:
+            self._waiting_since = None
+            self._waited += time.monotonic() - since
+
+    def count(self, batch: Batch, *, grouped: bool) -> None:
+        shape = batch.arrays[0].shape if batch.arrays else ()
+        batches, shape = (shape[0], shape[1:]) if grouped else (1, shape)
+        self.batches += batches
+        self.samples += batches * (shape[0] if shape else 1)
+
+    def figures(self) -> dict[str, Any]:
+        waited, since, now = self._waited, self._waiting_since, time.monotonic()
+        waited += now - since if since else 0.0
+        seconds = now - self._started if self._started else 0.0
+        return {
+            "seconds": seconds,
+            "samples": self.samples,
+            "batches": self.batches,
+            "samples_per_second": self.samples / seconds if seconds else 0.0,
+            "wait_seconds": waited,
+            "wait": min(waited / seconds, 1.0) if seconds else 0.0,
+            "is_waiting": since is not None,
+        }
+
+
+def pool_figures(feed: Feed, batch_size: int) -> dict[str, Any]:
+    figures: dict[str, Any] = {
+        "buffer_fill": 0.0,
+        "capacity": 0,
+        "restarts": feed.earlier_restarts,
+        "cpus": resources.usable_cpus(),
+        "threads_per_worker": feed.workers.threads,
+        "workers": [],
+    }
+    if isinstance(buffer := feed.buffer, Buffer):
+        with buffer.lock:
+            capacity = buffer.capacity(feed.stream.size_of(batch_size))
+            ready = sum(-(-work.size // batch_size) for work in buffer.window if work.done)
+            figures["restarts"] += buffer.supervisor.restarts
+            pids = buffer.pids()
+        figures["capacity"], figures["buffer_fill"] = capacity, min(ready / capacity, 1.0)
+        figures["workers"] = [_worker_figures(pid) for pid in pids]
+    return figures
+
+
+def _worker_figures(pid: int | None) -> dict[str, Any]:
+    if pid is not None:
+        try:
+            process = psutil.Process(pid)
+            seconds = sum(process.cpu_times()[:4])  # With its children's, such as ffmpeg's.
+            share = seconds / max(time.time() - process.create_time(), 1e-3)
+        except psutil.Error:  # It has just died.
+            seconds = share = 0.0
+        memory = resources.private_bytes(pid)
+        return {"pid": pid, "cpu_seconds": seconds, "cpu": share, "memory": memory}
+    return dict.fromkeys(("pid", "cpu_seconds", "cpu", "memory"))
