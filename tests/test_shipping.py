@@ -110,3 +110,34 @@ def test_items_of_a_long_list_arrive_as_they_are(make_loader, item):
     assert np.concatenate(list(make_loader(items, repr, batch_size=999))).tolist() == list(
         map(repr, items)
     )
+
+
+@pytest.mark.parametrize(
+    ("lack", "words"),
+    [
+        ("del os.killpg, os.register_at_fork, select.poll, signal.SIGUSR2", "process groups"),
+        ("sys.frozen = True", "a Python interpreter"),
+        ("del os.memfd_create; tempfile.tempdir = '/no/such/folder'", "shared memory"),
+    ],
+)
+def test_a_system_that_cant_have_workers_says_so_and_works_without(run_script, lack, words):
+    result = run_script(f"""
+        import concurrent.futures.thread, os, select, signal, subprocess, sys, tempfile
+        import psutil
+        {lack}
+        import tfmpload
+
+        try:
+            tfmpload.Loader(range(2), batch_size=2, num_workers=1).get_batch()
+        except tfmpload.WorkerError as error:
+            print(error)
+        print(tfmpload.Loader(range(2), batch_size=2, num_workers=0).get_batch())
+    """)
+    assert words in result.stdout
+    assert result.stdout.endswith("num_workers=0 to load in this process.\n[0 1]\n")
+
+
+def test_temporary_files_stand_in_for_memfd(make_loader, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    batches = list(make_loader(range(40), lambda i: np.full(10**4, i), batch_size=4))
+    assert np.concatenate(batches)[:, -1].tolist() == list(range(40))

@@ -125,7 +125,7 @@ class CallJob:
             pickler.script_classes = self._script_classes
             pickler.dump(result)
             data = file.getvalue()
-        parts = [data, *(buffer.raw() for buffer in buffers)]
+        parts: list[bytes | memoryview] = [data, *(buffer.raw() for buffer in buffers)]
         return Pickled([np.frombuffer(part, np.uint8) for part in parts])
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 _LIBRARIES = tuple(
-    os.path.join(os.path.realpath(folder), "")
+    os.path.join(os.path.realpath(str(folder)), "")
     for folder in (
         *site.getsitepackages(),
         site.getusersitepackages(),

@@ -113,7 +113,7 @@ def _state(value: Any) -> tuple[Any, ...]:
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     try:
-        reducer = copyreg.dispatch_table.get(type(value))  # type: ignore[attr-defined]
+        reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(5)
     except Exception:  # A lock, an open file, or an object that refuses to be pickled.
         return (getattr(value, "__dict__", None),)

@@ -70,7 +70,7 @@ _watcher: _Watcher | None = None
 def watch() -> None:
     """Only the main thread can set this up; on any other it does nothing."""
     global _watcher
-    if threading.current_thread() is threading.main_thread():
+    if os.name == "posix" and threading.current_thread() is threading.main_thread():
         if _watcher is None or _watcher.pid != os.getpid():
             _watcher = _Watcher()
         _watcher.install()

@@ -38,7 +38,7 @@ class Task(NamedTuple):
     rows: list[int]
     body: Any
     in_place: bool = False  # Its arrays go into a slot, so that its result is small.
-    alone: bool = False  # It is suspected of a crash or a hang: run its rows one by one.
+    alone: bool = False  # Run its rows one by one, so that a crash or a hang has only one suspect.
 
 
 class Message(NamedTuple):

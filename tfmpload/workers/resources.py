@@ -41,9 +41,9 @@ def buffer_bytes() -> int:
     return available_memory() // 4
 
 
-def growth_limit(workers: int) -> int:
+def growth_limit(memory: int, workers: int) -> int:
     """How much a worker may grow: 1 GB, or less where all together would take over a quarter."""
-    return min(_MOST_GROWTH, total_memory() // (4 * workers))
+    return min(_MOST_GROWTH, memory // (4 * workers))
 
 
 def most_workers() -> int:

@@ -43,7 +43,7 @@ class Scheduler:
         self.threads = threads
         self._wanted_seconds = message_seconds
         self.desks: dict[int, Desk] = {}
-        self.starts_alone = False  # One message at a time, until the first is back.
+        self.starts_alone = False  # Nothing runs beside the first task.
         self.seconds_per_row: float | None = None
         self._seconds_per_message = math.inf
 
@@ -135,8 +135,6 @@ class Scheduler:
     def _roomiest(self, now: float) -> int | None:
         queues = self._seconds_per_message < _QUEUE_BELOW_SECONDS
         best, fewest = None, self.threads * (2 if queues else 1)
-        if self.starts_alone and self.seconds_per_row is None:
-            fewest = 1
         for worker, desk in self.desks.items():
             has_free_thread = desk.messages < self.threads
             is_open = not desk.reserved and not desk.closing
@@ -161,6 +159,8 @@ class Scheduler:
             if message.tasks and (len(work.waiting) > rows or work.has_suspect):
                 break
             task = work.claim(rows, allocate)
+            if self.starts_alone and self.seconds_per_row is None:
+                task = task._replace(alone=True)
             message.tasks.append(task)
             desk.assignments[task.id] = Assignment(work, task, message)
             rows -= len(task.rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ _IDLE_DEATHS_ALLOWED = 50
 @dataclass
 class _Record:
     heard: float  # When it last spoke, or was given something to do after a pause.
+    weighed: float = -math.inf
     first_bytes: int | None = None
     warned_of: object = None
 
@@ -50,7 +52,7 @@ class Supervisor:
         self.wanted = options.count or 1
         scheduler.starts_alone = options.count is None
         self._worker_bytes: int | None = None
-        self._growth_limit = resources.growth_limit(self.wanted)
+        self._memory = resources.total_memory()
         self._failed_starts = 0
         self._idle_deaths = 0
         self._next_review = 0.0
@@ -65,12 +67,9 @@ class Supervisor:
             self._idle_deaths = 0
             self.has_tensorflow |= event.has_tensorflow
             self._scheduler.accept(event.worker, event.results, event.seconds)
-            record = self.records[event.worker]
-            record.heard = time.monotonic()
-            if record.first_bytes is None and event.seconds is not None:
-                record.first_bytes = self._pool.private_bytes(event.worker)
-                self._worker_bytes = self._worker_bytes or record.first_bytes
-                self._resize()
+            self.records[event.worker].heard = time.monotonic()
+            if event.seconds is not None:  # Between samples, whose passing needs are no leak.
+                self._check_memory(event.worker)
         elif isinstance(event, Ready):
             self._failed_starts = 0
             self._scheduler.desks[event.worker] = Desk()
@@ -92,7 +91,6 @@ class Supervisor:
         if now >= self._next_review:
             self._next_review = now + REVIEW_SECONDS
             for worker in list(self.records):
-                self._check_memory(worker)
                 self._check_progress(worker, now, work_is_waiting())
             self._resize()
         for worker, desk in list(self._scheduler.desks.items()):
@@ -109,11 +107,17 @@ class Supervisor:
                 desk.closing = True
 
     def _check_memory(self, worker: int) -> None:
-        first, desk = self.records[worker].first_bytes, self._scheduler.desks.get(worker)
-        if first is None or desk is None or desk.closing:
+        record, desk = self.records[worker], self._scheduler.desks[worker]
+        if desk.closing or record.heard < record.weighed + REVIEW_SECONDS:
             return
-        grown = self._pool.private_bytes(worker) - first
-        if grown > self._growth_limit and grown > min(first, 4 * self._growth_limit):
+        record.weighed, held = record.heard, self._pool.private_bytes(worker)
+        if record.first_bytes is None:
+            record.first_bytes = held
+            self._worker_bytes = held if self._worker_bytes is None else self._worker_bytes
+            self._resize()
+        elif (grown := held - record.first_bytes) > resources.growth_limit(
+            self._memory, self.wanted
+        ):
             desk.closing = True
             self.restarts += 1
             logger.warning(

@@ -19,7 +19,6 @@ from tfmpload.workers.protocol import Activity
 ROW_BITS = 26
 RESTING = -1.0
 _CELL = struct.Struct("qd")
-_STACK_SIGNAL = signal.SIGUSR2
 _STACK_WAIT_SECONDS = 0.5
 
 
@@ -55,7 +54,7 @@ def read(descriptor: int, threads: int) -> list[Activity]:
 def offer_stack(descriptor: int) -> None:
     """The worker's side: its stack is written when it crashes, and when `Stacks` asks."""
     faulthandler.enable(descriptor)
-    faulthandler.register(_STACK_SIGNAL, descriptor)
+    faulthandler.register(signal.SIGUSR2, descriptor)
 
 
 class Stacks:
@@ -67,7 +66,7 @@ class Stacks:
         if living_pid is not None:
             self._start = seen = os.fstat(self._descriptor).st_size
             with contextlib.suppress(ProcessLookupError):
-                os.kill(living_pid, _STACK_SIGNAL)
+                os.kill(living_pid, signal.SIGUSR2)
             deadline = time.monotonic() + _STACK_WAIT_SECONDS
             while time.monotonic() < deadline:
                 time.sleep(0.02)

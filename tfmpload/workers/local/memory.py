@@ -141,7 +141,7 @@ class Arena:
                 region = self._warm[back][0]
                 del self._warm[back]
                 return region
-        if len(self._warm) > _SPARE_SLOTS:  # Sizes have changed, and the oldest is of no use.
+        if len(self._warm) > 2:  # Sizes have changed. The old ones must leave room for the new.
             self._discard(*self._warm.popleft())
         return None
 

@@ -7,11 +7,13 @@ import itertools
 import os
 import select
 import socket
+import sys
 import time
 import weakref
 from collections import deque
 from typing import Any
 
+from tfmpload.errors import WorkerError
 from tfmpload.workers import resources
 from tfmpload.workers.local.memory import Arena, write_parcel
 from tfmpload.workers.local.process import Launcher, Process
@@ -31,14 +33,19 @@ from tfmpload.workers.protocol import (
 
 _GRACE_SECONDS = 0.3
 _FIRST_SPILL_BYTES = 16 << 20
+_WAY_OUT = "Pass num_workers=0 to load in this process."
 
 _fitted: weakref.WeakSet[ProcessPool] = weakref.WeakSet()  # Pools that choose their own size.
 
 
 class ProcessPool(WorkerPool):
     def __init__(self, parcel: Parcel, threads: int) -> None:
-        self._parcel = write_parcel(parcel)
-        self._arena = Arena()
+        _check_system()
+        try:
+            self._parcel = write_parcel(parcel)
+            self._arena = Arena()
+        except OSError as error:
+            raise WorkerError(f"Workers need shared memory: {error}. {_WAY_OUT}") from error
         self._launcher = Launcher(self._parcel, self._arena.descriptor, threads)
         self._processes: dict[int, Process] = {}
         self._ids = itertools.count()
@@ -152,3 +159,13 @@ class ProcessPool(WorkerPool):
         if rows and result is not None:
             self._spilled_per_row.append(encoded.wanted_bytes / rows)
         return result
+
+
+def _check_system() -> None:
+    needs = {
+        "POSIX process groups and poll": hasattr(os, "killpg") and hasattr(select, "poll"),
+        "a Python interpreter to start": sys.executable and not getattr(sys, "frozen", False),
+    }
+    for need, is_met in needs.items():
+        if not is_met:
+            raise WorkerError(f"Workers need {need}, which this system lacks. {_WAY_OUT}")
