@@ -10,15 +10,17 @@ INSTALLED := $(VENV)/.installed
 demo: $(INSTALLED)-examples
 	$(RUN) examples/digits.py
 
-test: $(INSTALLED)-test
-	$(RUN) -m pytest
+# Without torch, a large download, the few tests that use it are skipped. CI runs them all.
+test: $(INSTALLED)-test $(if $(CI),$(INSTALLED)-torch)
+	$(RUN) -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
-benchmark: $(INSTALLED)-benchmarks
+benchmark: $(INSTALLED)-torch $(INSTALLED)-benchmarks
 	$(RUN) -m benchmarks
 
 $(RUN):
@@ -26,8 +28,9 @@ $(RUN):
 
 # One stamp for each extra of setup.cfg.
 $(INSTALLED)-%: setup.cfg | $(RUN)
-	$(RUN) -m pip install --editable ".[$*]" $(ALSO)
+	$(RUN) -m pip install --editable ".[$*]"
 	touch $@
 
-# The tests return torch tensors from load(), and the benchmarks time torch's DataLoader.
-$(INSTALLED)-test $(INSTALLED)-benchmarks: ALSO := torch==2.13.0
+$(INSTALLED)-torch: | $(RUN)
+	$(RUN) -m pip install torch==2.13.0
+	touch $@

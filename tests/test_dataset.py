@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from optional import needs_torch
 
 import tfmpload
 
@@ -101,10 +102,8 @@ def test_named_tuples_keep_their_fields(make_dataset):
     assert [batch._asdict() for batch in read(dataset)] == [{"x": [0.5, 1.0], "label": [1, 2]}]
 
 
+@needs_torch
 def test_torch_tensors_are_taken_as_arrays(make_dataset):
-    if importlib.util.find_spec("torch") is None:
-        pytest.skip("needs torch")
-
     def load(i):
         import torch
 

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
-import torch
+from optional import needs_torch
 from support import as_bytes, worker_processes
 from test_shipping import private_megabytes
 
@@ -149,7 +149,22 @@ def test_a_status_knows_the_paths_of_a_pandas_column():
     assert names((paths, pd.Series(["cat", "dog"]))) == names(paths)
 
 
+def tensor(rows):
+    import torch
+
+    return torch.tensor(rows)
+
+
+def tensor_dataset(rows):
+    import torch
+
+    return torch.utils.data.TensorDataset(tensor(rows))
+
+
+@needs_torch
 def test_a_torch_dataset_keeps_its_collate_fn_and_its_draws_repeat(make_loader):
+    import torch
+
     class Augmented(torch.utils.data.TensorDataset):
         def __getitem__(self, index):
             (row,) = super().__getitem__(index)
@@ -173,8 +188,8 @@ def test_a_torch_dataset_keeps_its_collate_fn_and_its_draws_repeat(make_loader):
 @pytest.mark.parametrize(
     ("make", "key"),
     [
-        (torch.tensor, ...),
-        (lambda rows: torch.utils.data.TensorDataset(torch.tensor(rows)), 0),
+        pytest.param(tensor, ..., marks=needs_torch),
+        pytest.param(tensor_dataset, 0, marks=needs_torch),
         (list, ...),
         (lambda rows: [(row, "label") for row in rows], 0),
         (lambda rows: [{"x": row} for row in rows], "x"),
@@ -208,12 +223,19 @@ def test_hugging_face_datasets_work_from_memory_and_from_disk(make_loader, tmp_p
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "several columns named 'a'"),
         (pd.DataFrame({"a": []}), "source is empty"),
         (datasets.DatasetDict(train=datasets.Dataset.from_dict({"a": [1]})), "Pass one of them"),
-        (torch.utils.data.ChainDataset([]), r"must have len\(\) and \[i\]"),
     ],
 )
 def test_what_would_be_misread_is_refused(source, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tfmpload.Loader(source, batch_size=1)
+
+
+@needs_torch
+def test_a_torch_dataset_that_only_iterates_is_refused():
+    import torch
+
+    with pytest.raises(TypeError, match=r"must have len\(\) and \[i\]"):
+        tfmpload.Loader(torch.utils.data.ChainDataset([]), batch_size=1)
 
 
 def test_a_script_may_cache_in_load_and_needs_no_optional_library(run_script):
