@@ -1,0 +1,25 @@
+"""The Markdown pages of the manual, and the code in them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+
+_FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def prose_of(page):
+    return _FENCE.sub("", text_of(page))
+
+
+def script_of(page, blocks=None):
+    """Its `python` blocks, or the first so many, each on the lines that it has on the page."""
+    text, script = text_of(page), ""
+    for fence in [each for each in _FENCE.finditer(text) if each[1] == "python"][:blocks]:
+        script += "\n" * (text.count("\n", 0, fence.start(2)) - script.count("\n")) + fence[2]
+    return script
