@@ -140,7 +140,7 @@ class TestBothBackends:
         with pytest.raises(tfmpload.SampleError, match=r"sample 9 .* ZeroDivisionError") as caught:
             next(batches)
         assert (caught.value.index, caught.value.item) == (9, 9)
-        assert "in <lambda>" in caught.value.traceback
+        assert "item - 9" in caught.value.traceback
 
     def test_failed_setup_is_a_worker_error(self, on_backend):
         with pytest.raises(tfmpload.WorkerError, match="ZeroDivisionError"):
@@ -218,13 +218,34 @@ class TestLocalCluster:
         loader.close()
         wait_until(lambda: not descendants("ray::Worker") and not descendants("ray::Lookout"))
 
-    def test_shutdown_under_a_loader_is_an_error_that_says_so(self, make_loader):
-        loader = make_loader(range(8), noisy, batch_size=2, num_workers=1, backend="ray").start()
-        loader.get_batch()
+    def test_module_that_workers_lack_is_named_with_the_remedy(self, make_loader):
+        loader = make_loader(
+            range(4), noisy, setup=lambda: __import__("not_sent"), batch_size=2, backend="ray"
+        )
+        with pytest.raises(tfmpload.WorkerError, match=r"(?s)'not_sent'.*working_dir"):
+            loader.get_batch()
+
+    def test_hang_is_still_noticed_after_the_lookout_has_died(self, make_loader, tmp_path):
+        def load(item):
+            if item == 5 and first_time(tmp_path / "hung"):
+                time.sleep(1000)
+            return item
+
+        wait_until(lambda: not descendants("ray::Lookout"))
+        options = {"batch_size": 1, "capacity": 1, "timeout": 5, "num_workers": 1}
+        loader = make_loader(range(8), load, backend="ray", **options)
+        assert loader.get_batch() == 0
+        (lookout,) = descendants("ray::Lookout")
+        lookout.kill()
+        assert [loader.get_batch() for _ in range(7)] == list(range(1, 8))
+
+    def test_shutdown_under_a_loader_is_an_error_and_starts_no_new_cluster(self, make_loader):
+        options = {"batch_size": 2, "capacity": 1, "num_workers": 1}
+        buffer = make_loader(range(8), noisy, backend="ray", **options).start()._feed.buffer
+        wait_until(lambda: buffer.window[0].done and not buffer.supervisor.is_busy, 200)
         ray.shutdown()
-        with pytest.raises(tfmpload.WorkerError, match="Ray was shut down"):
-            loader._feed.buffer.pool.wake()
-            raise wait_until(lambda: loader._feed.buffer.error)
+        buffer.pool.wake()
+        assert "Ray was shut down" in str(wait_until(lambda: buffer.error))
         assert not ray.is_initialized()
 
     def test_script_fits_a_model_and_leaves_no_process(self, run_script):
@@ -261,7 +282,7 @@ def test_two_nodes_share_the_work_and_one_may_go(make_loader, tmp_path):
     ray.shutdown()
     (tmp_path / "sent").mkdir()
     (tmp_path / "sent" / "only_sent.py").write_text("OFFSET = 0")
-    gone, visited = tmp_path / "gone", tmp_path / "visited"
+    visited = tmp_path / "visited"
     with contextlib.ExitStack() as stack:
         stack.enter_context(loopback_only())
         cluster = Cluster(shutdown_at_exit=False)
@@ -279,7 +300,7 @@ def test_two_nodes_share_the_work_and_one_may_go(make_loader, tmp_path):
             if ray.get_runtime_context().get_node_id() == doomed_id:
                 if tfmpload.sample_info().epoch == 1:
                     visited.touch()
-                    wait_until(gone.exists, 200)  # The node goes with samples in hand.
+                    time.sleep(1000)  # The node goes with samples in hand.
             elif tfmpload.sample_info().epoch == 1:
                 wait_until(visited.exists, 200)
             return large(item + OFFSET)
@@ -303,7 +324,7 @@ def test_two_nodes_share_the_work_and_one_may_go(make_loader, tmp_path):
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match=r"tfmpload\[ray\]"):
+    with pytest.raises(ImportError, match=r"extra.*\[ray\]"):
         tfmpload.Loader(range(4), batch_size=2, backend="ray")
 
 

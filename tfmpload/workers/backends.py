@@ -18,7 +18,8 @@ def checked(backend: Any) -> str:
     name = checks.choice("backend", backend, "processes", "ray")
     if name == "ray" and find_spec("ray") is None:
         raise ModuleNotFoundError(
-            "backend='ray' needs Ray. Install the extra: pip install 'tfmpload[ray]'.", name="ray"
+            'backend="ray" needs Ray. Install the extra: pip install ".[ray]" in the clone.',
+            name="ray",
         )
     return name
 

@@ -87,7 +87,8 @@ def _host(started: Future[None]) -> None:
             ray.init(logging_level=logging.ERROR)
         else:
             cpus = resources.usable_cpus()
-            with loopback_only():
+            # Otherwise results are freed once a second, and new ones keep touching fresh pages.
+            with loopback_only(), _environment({"RAY_free_objects_period_milliseconds": "0"}):
                 ray.init("local", num_cpus=cpus, logging_level=logging.ERROR, **LOCAL_NODE)
     except Exception as error:
         started.set_exception(WorkerError(f"Ray could not start: {error!r}"))

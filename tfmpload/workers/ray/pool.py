@@ -22,8 +22,6 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tfmpload.errors import WorkerError
-from tfmpload.samples.arrays import Array
-from tfmpload.workers.local.memory import Arena
 from tfmpload.workers.local.process import worker_environment
 from tfmpload.workers.parcel import Parcel
 from tfmpload.workers.protocol import (
@@ -37,6 +35,7 @@ from tfmpload.workers.protocol import (
     WorkerPool,
 )
 from tfmpload.workers.ray import actors, cluster
+from tfmpload.workers.ray.landing import Landing
 from tfmpload.workers.ray.ledger import Ledger
 
 _WATCH_AFTER_SECONDS = 0.25  # A worker that answers sooner needs no looking after.
@@ -96,7 +95,7 @@ class RayPool(WorkerPool):
         self._ids = itertools.count()
         self._news: queue.SimpleQueue[Callable[[], Event | None]] = queue.SimpleQueue()
         self._census: tuple[float, dict[str, float]] = (-math.inf, {})
-        self._arena = Arena()
+        self._landing = Landing()
 
     def add(self) -> int:
         self._check_connection()
@@ -140,7 +139,7 @@ class RayPool(WorkerPool):
         return None
 
     def expect(self, entries: int) -> None:
-        self._arena.window = entries
+        self._landing.window = entries
 
     def activities(self, worker: int) -> list[Activity]:
         handle = self._handles[worker]
@@ -168,7 +167,7 @@ class RayPool(WorkerPool):
                 ray.kill(node.lookout)
         self._handles, self._nodes, self._parcel = {}, {}, None
         self._news = queue.SimpleQueue()  # Unread replies hold on to the object store.
-        self._arena.close()
+        self._landing.close()
 
     def _is_connected(self) -> bool:
         return bool(ray.is_initialized() and ray.get_runtime_context().get_job_id() == self._job)
@@ -216,15 +215,9 @@ class RayPool(WorkerPool):
             return Ready(worker)
         handle.ledger.compare_clocks(reply.clock, at)
         handle.private_bytes = reply.private_bytes
-        result = pickle.loads(reply.data, buffers=map(self._own_copy, reply.buffers))
+        result = pickle.loads(reply.data, buffers=self._landing.copies(reply.buffers))
         seconds = handle.ledger.note_answer(task, reply.seconds)
         return Replied(worker, [(task, result)], seconds, reply.has_tensorflow)
-
-    def _own_copy(self, buffer: Array) -> Array:
-        """The object store is read-only, and would fill up with batches that the consumer keeps."""
-        memory = self._arena.allocate(1 << buffer.nbytes.bit_length()).memory[: buffer.nbytes]
-        memory[:] = buffer
-        return memory
 
     def _death(self, worker: int, error: BaseException) -> Died:
         activities, stack = self._from_lookout("last_words", worker) or ([], "")
