@@ -151,6 +151,7 @@ def test_a_loader_without_a_seed_adopts_that_of_the_status():
         ({"sampler": tfmpload.Weighted(np.ones(10)), "shuffle": False}, "order"),
         ({"same_each_epoch": True}, "same_each_epoch"),
         ({"source": NAMES[::-1]}, "names"),
+        ({"source": range(10)}, "names"),
         ({"load": np.array, "load_batches": True, "batch_size": 4}, "global_batch_size"),
         ({"load": np.array, "load_batches": True, "shard": (0, 2)}, "global_batch_size"),
     ],
@@ -169,12 +170,6 @@ def test_the_files_may_move_to_another_folder():
     moved = inline([Path("/mnt/elsewhere", name) for name in NAMES], str)
     moved.set_status(after(inline(NAMES), 2))
     assert moved.batch_idx == 2
-
-
-def test_a_status_without_names_fits_a_source_with_them():
-    loader = inline(NAMES)
-    loader.set_status(after(inline(), 2))
-    assert loader.batch_idx == 2
 
 
 def test_a_newer_format_is_refused():

@@ -104,11 +104,9 @@ class StatusCodec:
         identity = self._identity(order)
         if not self._needs_batch_size:
             del identity["global_batch_size"]
-        if _field(status, "names") is None:  # A later version may find names in more sources.
-            del identity["names"]
         for key, own in identity.items():
             saved = _field(status, key)
-            if not isinstance(saved, (str, numbers.Integral, np.bool_)):
+            if not isinstance(saved, (str, numbers.Integral, np.bool_, type(None))):
                 raise _damaged(key, saved, f"like this loader's {own!r}")
             if saved != own:
                 raise StatusError(

@@ -175,6 +175,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         try:
             self._path = self._store.save(state)
         except OSError as error:
+            self._path = None  # The model is now ahead of every file.
             warnings.warn(
                 f"Could not save a checkpoint after step {self._total_steps}: {error}. The earlier "
                 f"ones in {self._store.directory} are whole, and the next save will try again.",
