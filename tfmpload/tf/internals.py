@@ -58,7 +58,8 @@ class Fit:
             self.initial_epoch: int = names["initial_epoch"]
             self.epochs: int = names["epochs"]
             self.validation_steps: int | None = names["validation_steps"]
-            self._list, epochs = names["callbacks"], names["epoch_iterator"]
+            # Weak, or the list and its callbacks would keep each other, and the workers, alive.
+            self._list, epochs = weakref.proxy(names["callbacks"]), names["epoch_iterator"]
             self.steps_per_epoch: int | None = epochs.steps_per_epoch
             self.steps_per_execution: int = epochs.steps_per_execution
             self._hook = next(
@@ -77,9 +78,11 @@ class Fit:
     def callbacks(self) -> list[Any]:
         return self._list.callbacks  # type: ignore[no-any-return]
 
-    def is_on_stack(self, frame: FrameType | None) -> bool:
-        epochs = self._epochs()
-        return any(names["epoch_iterator"] is epochs for names in _fit_locals(frame))
+    @property
+    def is_on_stack(self) -> Callable[[FrameType | None], bool]:
+        """It holds on to nothing, because a signal handler may keep it long after `fit`."""
+        epochs = self._epochs
+        return lambda frame: any(each["epoch_iterator"] is epochs() for each in _fit_locals(frame))
 
     def call_last(self, callback: Any) -> None:
         """Adds a callback behind all others. It still gets this `on_train_begin`."""
