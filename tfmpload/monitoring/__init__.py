@@ -1,0 +1,1 @@
+"""What `Monitor` records, what it concludes and what it draws. None of this needs TensorFlow."""
