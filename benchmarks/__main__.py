@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import report, runner
 from benchmarks.isolation import pin_to_cores
-from benchmarks.loaders import MODULES, import_loader
+from benchmarks.loaders import MODULES, ON_REQUEST, import_loader
 from benchmarks.workloads import CORES, DEFAULT_DATA, INSTALL_HINT, WORKLOADS, Unavailable
 
 
@@ -21,9 +21,9 @@ def parse_arguments() -> argparse.Namespace:
         "--loaders",
         nargs="+",
         choices=MODULES,
-        default=list(MODULES),
+        default=[name for name in MODULES if name not in ON_REQUEST],
         metavar="NAME",
-        help=f"any of {', '.join(MODULES)} (default: all)",
+        help=f"any of {', '.join(MODULES)} (default: all but those on Ray)",
     )
     add("--runs", type=int, default=5, metavar="N", help="runs of each loader (default: 5)")
     add("--seconds", type=float, default=1.2, metavar="S", help="timed in each run (default: 1.2)")

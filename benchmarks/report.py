@@ -11,7 +11,8 @@ from benchmarks.runner import BARS, LIMIT, Result
 
 Results = Mapping[str, Sequence[Result]]
 
-_PACKAGES = ("tfmpload", "tensorflow", "keras", "numpy", "torch", "grain", "pillow")
+_PACKAGES = ("tfmpload", "tensorflow", "keras", "numpy", "torch", "grain", "pillow", "ray")
+_PROCESSES = "tfmpload"  # The bar for tfmpload on Ray.
 
 
 def environment(cores: int) -> dict[str, str]:
@@ -35,10 +36,11 @@ def ratios(results: Sequence[Result]) -> dict[str, dict[str, float]]:
     peers = [result for result in measured if result.is_peer]
     bars = [max(peers, key=lambda result: result.median)] if peers else []
     bars += [result for result in measured if result.name in BARS]
+    ours = [result for result in measured if not result.is_peer and result.name not in BARS]
+    bars += [result for result in ours if result.name == _PROCESSES]
     return {
-        result.name: {bar.name: result.median / bar.median for bar in bars}
-        for result in measured
-        if not result.is_peer and result.name not in BARS
+        row.name: {bar.name: row.median / bar.median for bar in bars if bar.name != row.name}
+        for row in ours
     }
 
 
@@ -53,7 +55,9 @@ def table(workload: str, results: Sequence[Result]) -> str:
         lines.append(f"  {result.name:<16}{figures}  {settings}".rstrip())
     for name, against in ratios(results).items():
         parts = [
-            f"{ratio:.0%} of {bar}" if bar in BARS else f"{ratio:.2f}x the best peer ({bar})"
+            f"{ratio:.0%} of {bar}"
+            if bar in (*BARS, _PROCESSES)
+            else f"{ratio:.2f}x the best peer ({bar})"
             for bar, ratio in against.items()
         ]
         if parts:

@@ -19,7 +19,12 @@ from benchmarks.workloads import REMOTE_CALLS, Workload
 
 LIMIT = "limit"
 BARE_LOOPS = "bare_loops"
-BARS = ("hand_tuned", BARE_LOOPS, LIMIT)  # Shown for comparison, though they are no peers.
+BARS = (
+    "hand_tuned",
+    "ray_data",
+    BARE_LOOPS,
+    LIMIT,
+)  # Shown for comparison, though they are no peers.
 
 
 @dataclass

@@ -14,7 +14,10 @@ MODULES = {
     "grain": "grain_loader",
     "tensor_slices": "tensor_slices",
     "hand_tuned": "hand_tuned",
+    "tfmpload_ray": "ours_on_ray",
+    "ray_data": "ray_data",
 }
+ON_REQUEST = ("tfmpload_ray", "ray_data")  # Each of their runs starts a cluster.
 
 
 def import_loader(name: str) -> Loader:
