@@ -14,7 +14,8 @@ import psutil
 
 import tfmpload
 
-_KILL_EVERY_SECONDS = 0.15  # On average. A worker needs about as long to start.
+_LONGEST_PAUSE_SECONDS = 0.08
+_THREADS_WHEN_READY = 3
 _MOST_GROWTH_MB = 30
 
 
@@ -32,10 +33,14 @@ class Saboteur(threading.Thread):
     def run(self) -> None:
         killed = set()
         while self.kills < self._wanted:
-            time.sleep(self._random.uniform(0, _KILL_EVERY_SECONDS))
+            time.sleep(self._random.uniform(0, _LONGEST_PAUSE_SECONDS))
             pids = [each["pid"] for each in self._loader.stats()["workers"]]
             with contextlib.suppress(psutil.Error, IndexError):
                 worker = psutil.Process(self._random.choice(sorted(set(pids) - killed)))
+                # A loader gives up, rightly, if 20 workers in a row are killed while starting.
+                is_starting = worker.num_threads() < _THREADS_WHEN_READY
+                if is_starting and self._random.random() < 0.95:
+                    continue
                 if self._random.random() < 0.5:
                     worker.kill()
                     killed.add(worker.pid)

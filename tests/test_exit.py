@@ -45,9 +45,14 @@ else:
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     def read():
-        before = int(model.optimizer.iterations)
-        model.fit(data.prefetch(2), verbose=0, shuffle=False)
-        return int(model.optimizer.iterations) - before
+        steps = []
+        def note(step, logs):
+            steps.append(step)
+            if step == 5:  # By the time that this fires, the step is waiting inside TensorFlow.
+                threading.Timer(0.5, lambda: open("stuck", "w").close()).start()
+        callback = keras.callbacks.LambdaCallback(on_train_batch_begin=note)
+        model.fit(data.prefetch(2), verbose=0, shuffle=False, callbacks=[callback])
+        return len(steps)
 """
 
 
@@ -90,7 +95,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("way", ["loader", "fit"])
-def test_ctrl_c_gets_through_a_hang_and_the_data_works_again(start, way):
+def test_ctrl_c_gets_through_a_hang_and_the_data_works_again(start, tmp_path, way):
     process, _ = start(
         """
         try:
@@ -102,6 +107,7 @@ def test_ctrl_c_gets_through_a_hang_and_the_data_works_again(start, way):
         """,
         way,
     )
+    wait_until(lambda: way == "loader" or (tmp_path / "stuck").exists(), 100)
     os.killpg(process.pid, signal.SIGINT)
     output, errors = process.communicate()
     assert (output, process.returncode) == ("interrupted\n10\n", 0), errors

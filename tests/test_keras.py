@@ -126,14 +126,17 @@ def test_the_item_and_the_traceback_of_an_error_survive_fit(make_dataset):
         model.fit(dataset, verbose=0)
     for text in ("SampleError", "cats/09.jpg", "OSError: truncated file", "in decode_header"):
         assert text in str(caught.value)
-    assert model.steps() == 2
+    assert model.trained_on() == [0] * 8  # Not steps(): Keras 3.12 counts the one that fails.
 
 
 def test_a_short_epoch_after_set_status_does_not_shorten_later_ones(numbered):
     dataset = numbered()
     dataset.loader.set_status({"batch_idx": 9, "data_ids": list(range(SAMPLES))})
     model = Echo()
-    model.fit(dataset, epochs=3, verbose=0)
+    with warnings.catch_warnings():
+        if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
+            warnings.filterwarnings("ignore", "Your input ran out")  # Said of any short epoch.
+        model.fit(dataset, epochs=3, verbose=0)
     assert model.trained_on() == list(range(9 * BATCH_SIZE, 3 * SAMPLES))
 
 

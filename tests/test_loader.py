@@ -9,6 +9,7 @@ from random import gauss
 import numpy as np
 import pytest
 from numpy.random import rand
+from optional import needs_torch
 from support import as_bytes, noisy, wait_until, worker_processes
 
 import tfmpload
@@ -87,13 +88,14 @@ def test_random_is_seeded_when_only_a_later_sample_uses_it(make_loader):
     assert as_bytes(inline) == as_bytes(workers)
 
 
+@needs_torch
 def test_torch_is_seeded_even_if_load_is_the_first_to_import_it(make_loader):
     def load(item):
         import torch
 
         return torch.rand(2)
 
-    torch = pytest.importorskip("torch")
+    import torch
 
     state = torch.get_rng_state()
     inline, workers = (

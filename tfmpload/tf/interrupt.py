@@ -12,6 +12,9 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
+
+import tensorflow as tf
 
 from tfmpload.workers.buffer import interrupt_waiting
 
@@ -52,11 +55,29 @@ class _Watcher:
 def _free_main_thread() -> None:
     """Fails the waiting reads for as long as the main thread stays stuck where it was."""
     stuck_at = _main_thread_place()
-    for _ in range(_LOOKS):
-        time.sleep(_LOOK_SECONDS)
-        if _main_thread_place() != stuck_at:
-            return
-        interrupt_waiting()
+    with _errors_named_like_the_interrupt():
+        for _ in range(_LOOKS):
+            time.sleep(_LOOK_SECONDS)
+            if _main_thread_place() != stuck_at:
+                return
+            interrupt_waiting()
+
+
+@contextlib.contextmanager
+def _errors_named_like_the_interrupt() -> Iterator[None]:
+    """The main thread's first bytecode, and so KeyboardInterrupt, comes in the failed read's
+    exception's `__init__`. Before Python 3.12, pybind11 then raises a RuntimeError about a
+    "MISMATCH" instead, unless the two classes have the same name.
+    """
+    classes = [tf.errors.UnknownError]
+    classes += [c for c in Exception.__subclasses__() if c.__qualname__ == "_NotOkStatusException"]
+    for each in classes:
+        each.__name__ = "KeyboardInterrupt"
+    try:
+        yield
+    finally:
+        for each in classes:
+            each.__name__ = each.__qualname__
 
 
 def _main_thread_place() -> object:
