@@ -45,7 +45,7 @@ def starved(**changes):
         (starved(worker_cpu=0.02, idle_cpu=0), "threads_per_worker=64."),
         (starved(workers=8, worker_cpu=7.5, idle_cpu=0.1), "tfmpload.preload"),
         (starved(workers=100, worker_cpu=7.5, idle_cpu=0.1), 'backend="ray"'),
-        (starved(worker_cpu=0.6, idle_cpu=0), "Other programs take 7.0"),
+        (starved(worker_cpu=0.6, idle_cpu=0), "other programs take 7.0"),
         (starved(workers=0, worker_cpu=0), "Set num_workers"),
         (starved(is_remote=True, worker_cpu=0), "if the cluster has idle cores"),
         (starved(loader_wait=0.01), "prefetch(2)"),
@@ -242,8 +242,8 @@ def test_advice_is_said_once_and_the_run_is_drawn(slow_dataset, caplog):
     assert figure._repr_png_().startswith(b"\x89PNG")
     throughput, wait = (axes.lines[0].get_ydata() for axes in figure.axes[:2])
     assert len(figure.axes) == 5
-    assert 0 < throughput.max() <= 1 / 0.45
-    assert 0 < wait.min() <= wait.max() <= 1
+    assert 0 < np.nanmax(throughput) <= 1 / 0.45
+    assert 0 < np.nanmin(wait) <= np.nanmax(wait) <= 1
 
 
 def test_a_fit_of_one_step_has_nothing_to_measure_or_draw(slow_dataset):
@@ -262,9 +262,11 @@ def test_plot_without_matplotlib_names_it(slow_dataset, monkeypatch):
         tfmpload.Monitor(slow_dataset(0, num_workers=0)).plot()
 
 
-def test_the_wrong_dataset_is_refused(slow_dataset):
+def test_the_wrong_dataset_and_a_second_monitor_are_refused(slow_dataset):
     with pytest.raises(TypeError, match="what make_dataset returned"):
         tfmpload.Monitor(tf.data.Dataset.range(3))
     one, other = slow_dataset(0, num_workers=0), slow_dataset(0, num_workers=0)
     with pytest.raises(ValueError, match="another dataset"):
         fit(model_of(), one, tfmpload.Monitor(other))
+    with pytest.raises(ValueError, match="only one Monitor"):
+        fit(model_of(), one, tfmpload.Monitor(one), tfmpload.Monitor(one))

@@ -36,11 +36,12 @@ def _remedy(seen: Interval) -> str:
     is_asleep = busy < _ASLEEP and seen.worker_cpu + seen.trainer_cpu < seen.cpus / 2
     if seen.idle_cpu < max(0.5, 0.1 * seen.cpus) and not is_asleep:
         others = seen.cpus - seen.idle_cpu - seen.trainer_cpu - seen.worker_cpu
-        blame = f" Other programs take {others:.1f} of them." if others > seen.cpus / 4 else ""
+        cause = "so more workers won't help"
+        if others > seen.cpus / 4:
+            cause = f"and other programs take {others:.1f} of them"
         return (
-            f"The cores are full ({seen.cpus} usable), so more workers won't help.{blame} Do the "
-            "work that is the same in every epoch once, with tfmpload.preload, or load on more "
-            'machines, with backend="ray".'
+            f"The cores are full ({seen.cpus} usable), {cause}. Do the work that is the same in "
+            'every epoch once, with tfmpload.preload, or load on more machines, with backend="ray".'
         )
     if busy < _BUSY:
         threads = seen.threads_per_worker

@@ -29,10 +29,12 @@ def draw(intervals: Sequence[Interval]) -> Figure:
     figure = _Figure(figsize=(8, 7.5), layout="constrained")
     speed, wait, fill, cpu, memory = panels = figure.subplots(5, sharex=True)
     times = [time for each in intervals for time in (each.end - each.seconds, each.end)]
+    # The lines break off where nothing was measured, as in a validation.
+    pauses = 2 + 2 * np.flatnonzero(np.diff(times)[1::2] > 0.01 * (times[-1] - times[0]))
 
     def line(axes: Any, name: str, unit: float = 1, **style: Any) -> None:
         values = np.repeat([getattr(each, name) / unit for each in intervals], 2)
-        axes.plot(times, values, clip_on=False, **style)
+        axes.plot(*np.insert([times, values], pauses, np.nan, axis=1), clip_on=False, **style)
 
     line(speed, "samples_per_second")
     speed.set(ylabel="samples/s")

@@ -71,6 +71,8 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
                     "fit reads another dataset than the one that Monitor was given. Give both "
                     "the result of one make_dataset call."
                 )
+            if sum(isinstance(each, Monitor) for each in fit.callbacks) > 1:
+                raise ValueError("There is one input_wait, so fit takes only one Monitor.")
             # A callback sees only what those before it have added to the logs.
             fit.callbacks.sort(key=lambda each: not isinstance(each, Monitor))
         if self._stopwatch is None or self._stopwatch.model is not self.model:
@@ -88,7 +90,7 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
             self._read()
             self._epoch_start = time.perf_counter(), self._stopwatch.seconds
         left = (self.params.get("steps") or math.inf) - batch
-        self._steps += min(self.model.steps_per_execution, left)
+        self._steps += int(min(self.model.steps_per_execution, left))
         _time_next_step(self.model, self._stopwatch)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
