@@ -15,9 +15,10 @@ import tfmpload
 # Importing TensorFlow takes longer than most pages. Before its first op it has no threads of its
 # own, so a fork is safe, and gives each page a fresh process.
 FORK_SERVER = """
-import os, runpy, sys
+import atexit, gc, os, runpy, sys
 import keras, tensorflow
 
+gc.freeze()  # Or each fork would scan, and so copy, all of TensorFlow's objects.
 for line in sys.stdin:
     script = line.rstrip("\\n")
     if not (child := os.fork()):
@@ -27,7 +28,8 @@ for line in sys.stdin:
         os.dup2(output, 2)
         sys.argv = [script]
         runpy.run_path(script, run_name="__main__")
-        sys.exit()
+        atexit._run_exitfuncs()
+        os._exit(0)  # Taking TensorFlow apart would cost a second for each page.
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
 
