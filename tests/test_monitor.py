@@ -96,9 +96,9 @@ class Pause(keras.layers.Layer):
 
     def call(self, x, training=False):
         time.sleep(self.tracing_seconds * bool(training))
-        return x + tf.ensure_shape(tf.numpy_function(self._pause, [], tf.float32), [])
+        return x + tf.ensure_shape(tf.numpy_function(self._pause, [x], tf.float32), [])
 
-    def _pause(self):
+    def _pause(self, batch):  # Without the batch, it could run before the batch has come.
         began = time.perf_counter()
         time.sleep(self.seconds)
         vars(self).setdefault("spans", []).append((began, time.perf_counter()))
