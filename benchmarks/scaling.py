@@ -31,7 +31,7 @@ def wait() -> str:
     import keras
     import tensorflow as tf
 
-    batch_size, steps, epochs = 32, 40, 8
+    batch_size, steps, epochs = 32, 100, 4
     step_seconds = batch_size * _SAMPLE_SECONDS / (CORES * _LOAD_SHARE)
     spans: list[tuple[float, float]] = []
 

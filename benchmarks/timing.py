@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.workloads import Workload
 
-_WARM_UP_SECONDS = 0.4
+_WARM_UP_SECONDS = 0.8
 _WARM_UP_BATCHES_WITHOUT_STAMPS = 1024
 _FEWEST_BATCHES = 8
 

@@ -129,3 +129,12 @@ def test_code_that_cant_be_pickled_is_named_with_the_remedy(make_loader):
         make_loader(range(4), lambda i: lock.locked(), batch_size=2).start()
     with pytest.raises(TypeError, match=r"^source can't be sent"):
         make_loader([lock], batch_size=2).start()
+
+
+def test_a_bad_item_that_is_alone_in_its_batch_is_replaced_with_load_batches(make_loader):
+    def load(items):
+        return [item + 0 // (item - 4) for item in items]
+
+    loader = make_loader(range(5), load, batch_size=2, load_batches=True, on_error="replace")
+    assert list(loader)[-1][0] in range(4)
+    assert [error.index for error in loader.errors] == [4]

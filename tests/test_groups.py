@@ -77,3 +77,21 @@ def test_a_cache_never_keeps_a_pass_that_failed(make_dataset, tmp_path):
     del batches
     (tmp_path / "mended").touch()
     assert np.concatenate(list(cached)).tolist() == list(range(16))
+
+
+def test_a_look_at_the_last_batch_of_a_restored_epoch_costs_nothing(pair):
+    dataset, twin = pair
+    status = {"batch_idx": len(twin) - 1, "data_ids": twin.data_ids}
+    for data, loader in ((dataset, dataset.loader), (twin, twin)):
+        loader.set_status(status)
+        next(iter(data))
+        assert [len(list(data)), len(list(data))] == [1, len(twin)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_declared_dtype_holds_for_the_samples_after_one_that_breaks_it(make_loader, num_workers):
+    items = [np.int64(i) if i == 5 else i for i in range(12)]
+    loader = make_loader(items, batch_size=4, on_error="drop", num_workers=num_workers)
+    next(iter(loader))  # It now expects int64.
+    dataset = tfmpload.make_dataset(loader, output_signature=tf.TensorSpec([None], tf.int32))
+    assert np.concatenate(list(dataset)).tolist() == [i for i in range(12) if i != 5]

@@ -60,7 +60,9 @@ def test_every_kind_of_value_becomes_the_right_array(make_loader, num_workers):
 
 def test_dict_keys_may_come_in_any_order(make_loader):
     items = [{"a": 1, "b": 2}, {"b": 20, "a": 10}] * 4
-    for batch in make_loader(items, batch_size=2):
+    batches = list(make_loader([*items, *items[::-1]], batch_size=2))
+    assert len({tuple(batch) for batch in batches}) == 1
+    for batch in batches[:4]:
         assert (batch["a"].tolist(), batch["b"].tolist()) == ([1, 10], [2, 20])
 
 
@@ -161,3 +163,60 @@ def test_a_dtype_may_not_change_between_batches(make_loader):
 
     with pytest.raises(tfmpload.SampleError, match=r"samples \[4, 5\] has dtype int32"):
         list(make_loader(range(8), load, batch_size=2, load_batches=True))
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("item", "part"),
+    [
+        ({"n": 5}, lambda item: (item, "n")),
+        ([np.array([5]), 0], lambda item: (item[0], 0)),
+        (({"a": [5]}, 0), lambda item: (item[0]["a"], 0)),
+        (namedtuple("Row", "a")(np.array([5])), lambda item: (item.a, 0)),
+    ],
+)
+def test_load_may_change_any_part_of_its_item(make_loader, num_workers, item, part):
+    def load(item):
+        container, key = part(item)
+        container[key] -= 1
+        return container[key]
+
+    loader = make_loader([item], load, batch_size=1, num_workers=num_workers)
+    assert [loader.get_batch()[0] for _ in range(6)] == [4] * 6
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([np.float32(1), 0.5], np.float32([1, 0.5])),
+        ([np.float64(0.1), 1], np.float64([0.1, 1])),
+        ([np.uint8(1), 2], np.uint8([1, 2])),
+        ([np.int64(3), 0.5], np.float32([3, 0.5])),
+        ([2**24 + 1, 0.5], None),
+        ([np.int64(2**53 + 1), np.float32(1)], None),
+        ([np.uint64(2**63 + 1), -1], None),
+    ],
+)
+def test_a_mixed_list_keeps_its_values_or_is_refused(make_loader, values, expected):
+    loader = make_loader([values], batch_size=1, num_workers=0)
+    if expected is None:
+        with pytest.raises(tfmpload.SampleError, match="can't hold"):
+            loader.get_batch()
+    else:
+        assert as_bytes(loader) == as_bytes([expected[None]])
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_good_samples_are_never_replaced_by_an_odd_first_one(make_loader, batch_size):
+    loader = make_loader([0, *[0.5] * 7], batch_size=batch_size, on_error="replace")
+    with pytest.raises(tfmpload.SampleError, match="can't tell which are the bad ones"):
+        list(loader)
+
+
+@both_ways
+def test_rows_after_an_exception_have_no_say_in_which_sample_is_blamed(make_loader, num_workers):
+    def load(item):
+        return np.zeros(4 if item in (9, 10, 11) else 3) + 1 / (item - 12)
+
+    with pytest.raises(tfmpload.SampleError, match="sample 9"):
+        list(make_loader(range(16), load, batch_size=8, num_workers=num_workers))

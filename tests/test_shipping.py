@@ -70,6 +70,10 @@ def test_workers_hide_gpus_and_cap_threads_unless_the_user_set_them(make_loader,
     assert make_loader(names, os.getenv, batch_size=3).get_batch().tolist() == ["", "3", "1"]
 
 
+def test_workers_give_way_to_the_trainer(make_loader):
+    assert make_loader([0], os.nice, batch_size=1).get_batch()[0] == min(os.nice(0) + 5, 19)
+
+
 def test_workers_agree_on_the_hash_of_a_string(make_loader):
     first, second = (make_loader(["word"], hash, batch_size=1).get_batch() for _ in "ab")
     assert first == second
@@ -141,3 +145,11 @@ def test_temporary_files_stand_in_for_memfd(make_loader, monkeypatch):
     monkeypatch.delattr(os, "memfd_create")
     batches = list(make_loader(range(40), lambda i: np.full(10**4, i), batch_size=4))
     assert np.concatenate(batches)[:, -1].tolist() == list(range(40))
+
+
+def test_a_named_tuple_from_a_file_needs_no_import_in_the_parent(make_loader, tmp_path):
+    text = "import typing\nclass Row(typing.NamedTuple):\n x: int\ndef load(i): return Row(i)"
+    (tmp_path / "my_rows.py").write_text(text)
+    batches = list(make_loader(range(40), f"{tmp_path}/my_rows.py:load", batch_size=4))
+    assert np.concatenate([batch.x for batch in batches]).tolist() == list(range(40))
+    assert "my_rows" not in sys.modules

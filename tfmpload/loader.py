@@ -203,9 +203,12 @@ class Loader:
     def _pass(self, cursor: Cursor, most: int | None = None) -> Iterator[Batch]:
         """With `most`, yields groups of batches, which the progress's witness sees handed over."""
         closings, epoch = self._closings, cursor.position.epoch
+        # After a restore, a look at the first batch may be a look at the epoch's last.
+        cursor.may_be_a_look = cursor.position.offset > 0
         while cursor.position.epoch == epoch and (batch := self._read(cursor, closings, most)):
             yield batch
             del batch  # Its slot may be needed for the next one.
+        self._progress.move_on(cursor)
 
     def _read(self, cursor: Cursor, closings: int, most: int | None = None) -> Batch | None:
         """The batch at the cursor, which moves on; None if a seek has made the cursor stale."""

@@ -25,6 +25,7 @@ class Cursor:
     plan: Plan
     position: Position
     generation: int
+    may_be_a_look: bool = False
 
 
 class Witness(Protocol):
@@ -117,9 +118,16 @@ class Progress:
                 self._position = following
                 if self.witness:
                     self.witness.forget()
-            if following.epoch > self._start.epoch:
-                self._start, self._abandoned = Position(following.epoch, 0), 0
+            if not cursor.may_be_a_look:
+                self.move_on(cursor)
+            cursor.may_be_a_look = False
             return True
+
+    def move_on(self, cursor: Cursor) -> None:
+        """If the cursor has read an epoch to its end, the next pass starts behind that."""
+        with self._lock:
+            if cursor.generation == self.generation and cursor.position.epoch > self._start.epoch:
+                self._start, self._abandoned = Position(cursor.position.epoch, 0), 0
 
     def _tolerate(self, position: Position, error: SampleError) -> None:
         if self._bad_before(position) >= self._max_errors:
@@ -129,6 +137,7 @@ class Progress:
             )
         self._bad_offsets.setdefault(position.epoch, set()).add(position.offset)
         if position not in self.errors:
+            error.__cause__ = None  # It would keep the local variables of `load` for ever.
             self.errors[position] = error
             logger.warning("Going on without a bad sample: %s", error)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfmpload.order.draws import Draws, draws_for
 from tfmpload.samples.arrays import Array, Unfit, aligned_copy
+from tfmpload.samples.contract import difference
 from tfmpload.samples.gather import Gatherer
 from tfmpload.samples.layout import Layout, branch_of, flatten
 from tfmpload.samples.writer import quick_writer
@@ -87,9 +88,11 @@ class Loaded(NamedTuple):
 class _Rows:
     """Arrays that samples of one layout are written into."""
 
-    def __init__(self, layout: Layout, arrays: list[Array]) -> None:
+    def __init__(self, layout: Layout, arrays: list[Array], declared: Layout | None) -> None:
         self.layout, self.arrays = layout, arrays
-        self.write = quick_writer(layout, arrays)
+        # The quick way gives Python's numbers the layout's dtypes, so those must be the right ones.
+        is_right = declared is None or difference(layout.tree, declared.tree) is None
+        self.write = quick_writer(layout, arrays) if is_right else lambda sample, row: False
         self.rows: list[int] = []
 
     def put(self, values: list[Array], at: int) -> None:
@@ -133,7 +136,7 @@ class BatchJob:
                     return None
                 self._gatherer.fill([a[first : first + count] for a in arrays], request.indices)
                 return Loaded(count, [], [], {})
-            slot = _Rows(layout, arrays)
+            slot = _Rows(layout, arrays, request.declared)
         loose: dict[Layout, _Rows] = {}
         failures = []
         done = 0
@@ -159,7 +162,8 @@ class BatchJob:
                 # There must be room for the batch being read and the one being loaded.
                 if 2 * layout.nbytes(request.size) > self._memory:
                     return Loaded(done, [], [], {}, layout.nbytes(request.size))
-                loose[layout] = _Rows(layout, layout.empty(len(task.rows) - done + 1))
+                arrays = layout.empty(len(task.rows) - done + 1)
+                loose[layout] = _Rows(layout, arrays, request.declared)
             latest = loose[layout]
             latest.put(values, len(latest.rows))
             latest.rows.append(row)
@@ -228,7 +232,8 @@ class BatchJob:
             outcome = self._combine_with_retries(task, lane, row, [item], [index])
             if type(outcome) is Failure:
                 failures.append((row, outcome.about(item)))
-        return failures if len(failures) < len(items) else []  # Then it is not about the items.
+        # If several all fail, it is not about the items.
+        return [] if len(failures) == len(items) > 1 else failures
 
     def _combine_with_retries(
         self, task: Task, lane: Lane, row: int, samples: list[Any], indices: list[int]

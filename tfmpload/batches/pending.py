@@ -17,6 +17,10 @@ from tfmpload.workers.protocol import ALL_ROWS, Slot, Task
 from tfmpload.workers.work import Allocate, Failure, Work, short_repr, task_ids
 
 _MOST_STAND_INS = 20
+_UNDECIDED = (
+    "As many samples so far are like this one as like the others, so on_error can't tell which "
+    "are the bad ones. Pass output_signature, or raise an exception in load() for a bad sample."
+)
 
 
 class Batch(NamedTuple):
@@ -41,7 +45,7 @@ class PendingBatch(Work):
         self._tolerated: dict[int, SampleError] = {}
         self._tried: dict[int, set[int]] = {}
         self._fatal: tuple[int, Error] | None = None
-        self._singly = False
+        self._singly = self._is_counted = False
         self._edition = stream.edition
 
     @property
@@ -112,12 +116,9 @@ class PendingBatch(Work):
             else:
                 self._give_up(row, self._batch_error(failure))
             return
-        index, (epoch, _), policy = (
-            self._indices[row],
-            self.step.position,
-            self.stream.faults.on_error,
-        )
-        error = failure.to_error(f"sample {index}", index, epoch, *self.stream.item(index))
+        index, epoch = self._indices[row], self.step.position.epoch
+        policy = self.stream.faults.on_error
+        error = self._error(row, failure)
         if policy == "raise":
             self._give_up(row, error)
             return
@@ -156,13 +157,16 @@ class PendingBatch(Work):
             self._check_rows()
         elif self._pieces:
             layout, rows, _ = self._pieces[0]
-            stream.adopt(layout)
-            if stream.contract and (objection := stream.contract.objection(layout, batched=True)):
-                self._pieces.clear()
-                if len(rows) == 1:
-                    self.fail(rows[0], Failure(objection))
-                else:
-                    self._give_up(ALL_ROWS, self._batch_error(Failure(objection)))
+            objection = stream.contract and stream.contract.objection(layout, batched=True)
+            if not objection:
+                stream.adopt(layout)
+                self._reject({}, len(rows))
+                return
+            self._pieces.clear()
+            if len(rows) == 1:
+                self._reject({rows[0]: objection}, 0)
+            else:
+                self._give_up(ALL_ROWS, self._batch_error(Failure(objection)))
 
     def finish(self) -> Batch:
         """For a batch that is still done after `check`."""
@@ -170,9 +174,9 @@ class PendingBatch(Work):
             raise self._fatal[1]
         errors = {self.step.first + row: error for row, error in sorted(self._tolerated.items())}
         if not self.stream.is_rowwise or (len(self._pieces) == 1 and not self._in_slot):
-            layout, rows, arrays = self._pieces[0]
+            _, rows, arrays = self._pieces[0]
             if rows == sorted(rows):
-                return Batch(self.step, layout, arrays, errors)
+                return Batch(self.step, self.stream.nesting, arrays, errors)
         if self._slot is not None and self._in_slot:
             (_, memory), layout = self._slot
             arrays = [unpinned(array, len(memory)) for array in layout.views(memory, self.size)]
@@ -188,7 +192,7 @@ class PendingBatch(Work):
         if errors and self.stream.faults.on_error == "drop":
             kept = [row for row in range(self.size) if row not in self._tolerated]
             arrays = [aligned_copy(array[kept]) for array in arrays]
-        return Batch(self.step, layout, arrays, errors)
+        return Batch(self.step, self.stream.nesting, arrays, errors)
 
     def plain_arrays(self) -> list[Array] | None:
         """Its arrays, to be copied, if it is done and there is nothing to report or put right."""
@@ -233,23 +237,42 @@ class PendingBatch(Work):
             for layout, _ in fitting:
                 if layout != winner and (found := difference(layout.tree, winner.tree)):
                     objections[layout] = unlike_the_others(found)
-        if any(objections.values()):
+        misfits = {
+            row: why for layout, rows in groups if (why := objections[layout]) for row in rows
+        }
+        fitting_rows = sum(len(rows) for _, rows in groups) - len(misfits)
+        if misfits:
             self._pieces = [piece for piece in self._pieces if not objections[piece.layout]]
             if self._slot is not None and objections.get(self._slot[1]):
                 self._in_slot, self._texts = [], []
-            misfits = {row: objections[layout] for layout, rows in groups for row in rows}
-            for row, objection in sorted(misfits.items()):
-                if objection:
-                    self.fail(row, Failure(objection))
+        self._reject(misfits, fitting_rows)
+
+    def _reject(self, misfits: dict[int, str], fitting_rows: int) -> None:
+        # Stand-ins don't count: they are picked until one fits.
+        is_settled = self._is_counted or self.stream.is_settled(fitting_rows, len(misfits))
+        self._is_counted = True
+        for row, objection in sorted(misfits.items()):
+            if is_settled or self.stream.faults.on_error == "raise":
+                self.fail(row, Failure(objection))
+            else:
+                self._give_up(row, self._error(row, Failure(objection)).with_note(_UNDECIDED))
 
     def _commonest(self, groups: list[tuple[Layout, list[int]]]) -> Layout:
         """A tie goes to the layout of the stream's first batch, or else to the earliest row."""
+        # Which rows after a fatal one have been loaded is a matter of timing.
+        end = self._fatal[0] if self._fatal else self.size
         votes: Counter[Layout] = Counter()
         for layout, rows in sorted(groups, key=lambda group: min(group[1])):
-            votes[layout] += len(rows)
+            votes[layout] += sum(row < end for row in rows)
         first = self.stream.first
         usual = first and first.with_shapes([leaf.shape[1:] for leaf in first.leaves])
+        if self._fatal and usual and votes[usual]:
+            return usual
         return max(votes, key=lambda layout: (votes[layout], layout == usual))
+
+    def _error(self, row: int, failure: Failure) -> SampleError:
+        index, epoch = self._indices[row], self.step.position.epoch
+        return failure.to_error(f"sample {index}", index, epoch, *self.stream.item(index))
 
     def _give_up(self, row: int, error: Error) -> None:
         """Of several bad rows the first is reported, whichever failed first."""

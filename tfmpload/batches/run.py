@@ -78,7 +78,7 @@ class PendingRun(PendingBatch):
             arrays = [a.reshape((stop - start) // size, size, *a.shape[1:]) for a in arrays]
         reached = Position(step.position.epoch, step.first + stop)
         self.step = step._replace(position=reached)
-        return Batch(step._replace(following=reached), layout, arrays, {})
+        return Batch(step._replace(following=reached), self.stream.nesting, arrays, {})
 
     def batches(self) -> list[PendingBatch]:
         """What is left of it as single batches, which keep all that has been loaded."""

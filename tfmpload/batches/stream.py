@@ -28,11 +28,18 @@ class Stream:
         self._source_is_plain = is_plain(recipe.source)
         self._latest: Layout | None = None
         self._doubt = 0
+        self._agreement = 0
 
     @property
     def forecast(self) -> Layout | None:
         """The layout to prepare slots for. A wrong guess costs a copy, and changes nothing."""
         return None if self._doubt else self._latest
+
+    @property
+    def nesting(self) -> Layout:
+        """One for all batches, so that a dict's keys always come in one order."""
+        assert self.contract is not None
+        return self.contract.batch
 
     def size_of(self, rows: int) -> Size:
         nbytes = None if self.row_bytes is None else int(self.row_bytes * rows)
@@ -50,6 +57,14 @@ class Stream:
         if self.first is None:
             self.first = batch
             self.contract = self.contract or Contract(batch.with_shapes([None] * len(batch.leaves)))
+
+    def is_settled(self, fitting: int, misfits: int) -> bool:
+        """Counts samples, and tells whether those that don't fit are the odd ones out.
+
+        If the very first sample were the odd one, all the good ones would be replaced by it.
+        """
+        self._agreement += fitting - misfits
+        return self._agreement > 0 or (self.contract is not None and self.contract.declared)
 
     def item(self, index: int) -> tuple[Any, ...]:
         """`(source[index],)`, or nothing if that would run the user's code in the parent."""

@@ -128,10 +128,16 @@ def _from_list(values: Any, name: str, declared: np.dtype[Any] | None) -> Array:
     kinds = set(map(type, values))
     if not kinds:
         return np.empty(0, np.float32 if declared is None else declared)
-    if all(issubclass(kind, _NUMBERS) and not issubclass(kind, np.generic) for kind in kinds):
-        return _from_python(values, name, declared)
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
-        return np.array(values)
+        typed = [kind for kind in kinds if issubclass(kind, np.generic)]
+        if len(typed) == len(kinds) == 1:
+            return np.array(values)
+        if typed:  # Python's numbers join NumPy's, as long as that loses nothing.
+            declared = np.result_type(*typed)
+            if declared.kind in "iu" and float in kinds:
+                declared = None
+            values = [value.item() if isinstance(value, np.generic) else value for value in values]
+        return _from_python(values, name, declared)
     parts = [to_array(value, name, declared) for value in values]
     if len({(part.dtype, part.shape) for part in parts}) > 1:
         raise Unfit(f"has {name} as a list of unequal parts.\nReturn one array.")
@@ -155,7 +161,10 @@ def _from_python(values: Any, name: str, declared: np.dtype[Any] | None) -> Arra
         # Floats are rounded by the rule for them, but may not overflow.
         rounds = usual.kind in "fc" and dtype.kind in "fcV"
         fits = (np.isinf(array) == np.isinf(exact)).all() if rounds else (array == exact).all()
-    except OverflowError:
+        if dtype.kind == "f":  # Only Python compares an integer with a float exactly.
+            pairs = zip(array.ravel().tolist(), values if array.ndim else [values], strict=True)
+            fits = fits and all(new == old for new, old in pairs if isinstance(old, int))
+    except (OverflowError, TypeError):
         fits = False
     if not fits:
         raise Unfit(

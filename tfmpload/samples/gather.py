@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.samples.arrays import Array
-from tfmpload.samples.layout import Layout, flatten
+from tfmpload.samples.layout import Layout, branch_of, flatten
 from tfmpload.samples.sources import Columns, columns_of
 
 
@@ -39,5 +39,5 @@ def _in_leaf_order(source: Any) -> list[Array]:
     if not isinstance(source, Columns):
         return [np.asarray(source)]
     by_key = dict(zip(source.keys, source.columns, strict=True))
-    keys = sorted(by_key, key=str) if source.kind is dict else by_key
+    _, keys, _ = branch_of(by_key if source.kind is dict else source.columns) or (None, (), ())
     return [array for key in keys for array in _in_leaf_order(by_key[key])]

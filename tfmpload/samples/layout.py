@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import pickle
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ from tfmpload.samples.arrays import (
     to_array,
 )
 
+WORKERS_ONLY = "_tfmpload_workers_only"  # Marks a module that was given as "file.py:name".
+
 
 class Leaf(NamedTuple):
     dtype: np.dtype[Any]
@@ -35,6 +39,12 @@ class Branch:
     keys: tuple[Any, ...]
     children: tuple[Leaf | Branch, ...]
     written_order: tuple[Any, ...] = field(default=(), compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = self.keys, self.children, self.written_order
+        if (origin := getattr(self.kind, "_look_alike_of", None)) is not None:
+            return _look_alike_branch, (origin, *parts)
+        return Branch, (self.kind, *parts)
 
 
 Node = Leaf | Branch
@@ -109,8 +119,23 @@ def branch_of(value: Any) -> tuple[type, tuple[Any, ...], tuple[Any, ...]] | Non
     if isinstance(value, Mapping):
         return dict, tuple(sorted(value, key=str)), tuple(value)
     if isinstance(value, (tuple, list)):
-        return type(value) if hasattr(value, "_fields") else tuple, tuple(range(len(value))), ()
+        kind: Any = type(value) if hasattr(value, "_fields") else tuple
+        if hasattr(sys.modules.get(kind.__module__), WORKERS_ONLY):
+            kind = _look_alike(kind.__name__, kind._fields)
+        return kind, tuple(range(len(value))), ()
     return None
+
+
+@functools.cache
+def _look_alike(name: str, fields: tuple[str, ...]) -> type:
+    """For a named tuple whose own class the parent must not import."""
+    kind: Any = collections.namedtuple(name, fields)  # type: ignore[misc]
+    kind._look_alike_of = name, fields
+    return kind  # type: ignore[no-any-return]
+
+
+def _look_alike_branch(origin: tuple[str, tuple[str, ...]], *parts: Any) -> Branch:
+    return Branch(_look_alike(*origin), *parts)
 
 
 def child_name(name: str, kind: type, key: Any) -> str:

@@ -31,9 +31,10 @@ class Columns:
 
 
 class GuardedRows:
-    """Arrays for code that may change them in place, which must not change the source.
+    """Items for code that may change them in place, which must not change the source.
 
-    Small ones are copies. Large ones, of which `load` may want only a part, are read-only.
+    Dicts, lists and small arrays are copies. Large arrays, of which `load` may want only a part,
+    are read-only.
     """
 
     def __init__(self, rows: Any) -> None:
@@ -86,14 +87,8 @@ def columns_of(source: Any) -> list[Any]:
 
 
 def guarded(column: Any) -> Any:
-    if type(column) in _PLAIN or _is_array(column):
-        first = column[0]
-        parts = (
-            first.values() if type(first) is dict else first if type(first) is tuple else [first]
-        )
-        if any(map(_is_array, parts)):
-            return GuardedRows(column)
-    return column
+    is_plain_data = type(column) in _PLAIN or _is_array(column)
+    return GuardedRows(column) if is_plain_data and _is_mutable(column[0]) else column
 
 
 def is_plain(source: Any) -> bool:
@@ -105,6 +100,12 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or _is_a(value, "torch", "Tensor")
 
 
+def _is_mutable(item: Any) -> bool:
+    if isinstance(item, tuple):
+        return any(map(_is_mutable, item))
+    return isinstance(item, (dict, list)) or _is_array(item)
+
+
 def _guarded_item(item: Any) -> Any:
     if isinstance(item, np.ndarray):
         if item.nbytes <= _COPIED_ROW_BYTES:
@@ -114,6 +115,11 @@ def _guarded_item(item: Any) -> Any:
         return view
     if type(item) is tuple:
         return tuple(map(_guarded_item, item))
+    if isinstance(item, tuple) and hasattr(item, "_make"):
+        return item._make(map(_guarded_item, item))
+    if type(item) is list:  # A list of tokens is long, and needs no look at each.
+        is_flat = {int, float, str}.issuperset(map(type, item))
+        return list(item if is_flat else map(_guarded_item, item))
     if type(item) is dict:
         return {key: _guarded_item(value) for key, value in item.items()}
     return item.clone() if _is_a(item, "torch", "Tensor") else item  # torch has no read-only.

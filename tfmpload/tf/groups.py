@@ -23,6 +23,8 @@ try:  # The public `map` passes each call to another thread, which costs what gr
 except ImportError:
     _MapDataset = None
 
+# TensorFlow 2.16 crashes when it unbatches a tensor without elements; 2.22 doesn't.
+_UNBATCHES_EMPTY = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
 _MOST_BATCH_BYTES = 1 << 19
 _MOST_GROUP_BYTES = 8 << 20
 _MOST_BATCHES = 256
@@ -40,9 +42,12 @@ def group_size(loader: Loader, contract: Contract) -> int:
         or (feed.workers.count == 0 and feed.gatherer is None)
     ):
         return 1
+    may_be_empty = not feed.recipe.is_rowwise or loader._progress.plan.order.shard_count > 1
     nbytes = 1
     for number, (dtype, shape) in enumerate(contract.batch.leaves):
         if shape is None or None in shape[1:] or (first is None and not feed.recipe.is_rowwise):
+            return 1
+        if (may_be_empty or 0 in shape) and not _UNBATCHES_EMPTY:
             return 1
         rows = loader._progress.plan.order.batch_size
         if first is not None and not feed.recipe.is_rowwise:

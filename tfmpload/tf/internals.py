@@ -59,7 +59,8 @@ class Fit:
             self.epochs: int = names["epochs"]
             self.validation_steps: int | None = names["validation_steps"]
             # Weak, or the list and its callbacks would keep each other, and the workers, alive.
-            self._list, epochs = weakref.proxy(names["callbacks"]), names["epoch_iterator"]
+            self._list: Any = weakref.proxy(names["callbacks"])
+            epochs = names["epoch_iterator"]
             self.steps_per_epoch: int | None = epochs.steps_per_epoch
             self.steps_per_execution: int = epochs.steps_per_execution
             self._hook = next(

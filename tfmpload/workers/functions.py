@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tfmpload.samples.layout import WORKERS_ONLY
+
 Function = Callable[..., Any]
 
 
@@ -49,6 +51,7 @@ def _imported(file: Path, name: str) -> Any:
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # It may import its neighbours.
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    setattr(module, WORKERS_ONLY, True)
     try:
         spec.loader.exec_module(module)
     except BaseException:

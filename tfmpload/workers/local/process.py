@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from tfmpload.errors import WorkerError
 from tfmpload.workers.local import beacon, forks
@@ -25,6 +26,12 @@ sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1])
 from tfmpload.workers.local.worker import main
 main(*arguments)
 """
+
+# Ctrl-C is for the parent alone. A new session does that too, but Linux may then schedule the
+# worker as a group of its own, where its niceness counts for nothing.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
 
 _ONE_THREAD = (
     "OMP_NUM_THREADS",
@@ -137,5 +144,5 @@ def _spawn(launcher: Launcher, descriptors: tuple[int, ...]) -> subprocess.Popen
         pass_fds=descriptors,
         env=launcher.environment,
         cwd=launcher.folder,
-        start_new_session=True,  # Ctrl-C is for the parent alone.
+        **_OWN_GROUP,
     )

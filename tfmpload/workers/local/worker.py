@@ -21,6 +21,7 @@ from tfmpload.workers.local.memory import Segments, read_parcel
 from tfmpload.workers.local.wire import Channel, Encoded, encode
 from tfmpload.workers.protocol import Job, Message, Region
 
+_NICENESS = 5
 _COURIER_SECONDS = 0.05
 
 
@@ -89,6 +90,8 @@ def main(connection: int, lifeline: int, notes: int, parcel: int, arena: int, th
     for descriptor in (connection, lifeline, notes, parcel, arena):
         os.set_inheritable(descriptor, False)
     _die_with_parent(lifeline)
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # To a terminal, this is a background job.
+        signal.signal(stop, signal.SIG_IGN)
     beacon.offer_stack(notes)
     channel = Channel(socket.socket(fileno=connection))
     # A child that `load` forks must not hide this process's death by keeping the socket open.
@@ -100,6 +103,8 @@ def main(connection: int, lifeline: int, notes: int, parcel: int, arena: int, th
     except BaseException:
         channel.send(("failed", traceback.format_exc()))
         return
+    # The trainer's threads wake often and briefly, and must not queue behind a busy worker.
+    os.nice(_NICENESS)
     worker = _Worker(job, channel, arena, notes, threads)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for _ in range(threads if threads > 1 else 0):
