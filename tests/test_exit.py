@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -154,7 +155,7 @@ def test_nothing_is_left_when_the_parent_ends_while_a_worker_hangs(start, tmp_pa
     assert code == {"exit": 0, "raise": 1, "SIGINT": -2}.get(end, -9), errors
     if way == "loader":  # TensorFlow logs the error that frees its prefetch thread.
         assert errors.count("Traceback") == (end in ("raise", "SIGINT")), errors
-    assert "Warning" not in errors
+    assert not re.search(r"\wWarning", errors)  # Those of Python, such as ResourceWarning.
     assert not [path for path in (tmp_path / "tmp").iterdir() if "autograph" not in path.name]
     assert not [name for name in set(os.listdir("/dev/shm")) - shared_before if "tfmp" in name]
 

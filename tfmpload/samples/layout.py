@@ -9,7 +9,7 @@ import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 import numpy as np
@@ -129,9 +129,8 @@ def branch_of(value: Any) -> tuple[type, tuple[Any, ...], tuple[Any, ...]] | Non
 @functools.cache
 def _look_alike(name: str, fields: tuple[str, ...]) -> type:
     """For a named tuple whose own class the parent must not import."""
-    kind: Any = collections.namedtuple(name, fields)  # type: ignore[misc]
-    kind._look_alike_of = name, fields
-    return kind  # type: ignore[no-any-return]
+    base: Any = cast(Any, collections.namedtuple)(name, fields)
+    return type(name, (base,), {"__slots__": (), "_look_alike_of": (name, fields)})
 
 
 def _look_alike_branch(origin: tuple[str, tuple[str, ...]], *parts: Any) -> Branch:
