@@ -19,14 +19,16 @@ from support import wait_until, worker_processes
 import tfmpload
 
 TESTS = Path(__file__).resolve().parent
+_FORK_WARNING = "ignore::DeprecationWarning:__main__"  # Of a fork beside threads.
 
 # It reads until sample 20 hangs a worker, which has a child of its own.
 HANGING = """
-import os, subprocess, sys, threading
+import os, signal, subprocess, sys, threading
 import numpy as np
 import tfmpload
 from faults import hang_holding_the_gil
-from support import wait_until
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
 def load(item):
     if item == 20 and not os.path.exists("healed"):
@@ -67,7 +69,15 @@ def start(tmp_path):
         (tmp_path / "tmp").mkdir()
         paths = os.pathsep.join(map(str, [TESTS.parent, TESTS]))
         process = subprocess.Popen(
-            [sys.executable, "-W", "always::ResourceWarning", "script.py", *arguments],
+            [
+                sys.executable,
+                "-W",
+                "always::ResourceWarning",
+                "-W",
+                _FORK_WARNING,
+                "script.py",
+                *arguments,
+            ],
             cwd=tmp_path,
             env={**os.environ, "PYTHONPATH": paths, "TMPDIR": str(tmp_path / "tmp")},
             stdin=subprocess.PIPE,
@@ -75,7 +85,6 @@ def start(tmp_path):
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         started.append(process)
         wait_until(lambda: (tmp_path / "hanging").exists() or process.poll() is not None, 100)
@@ -277,3 +286,33 @@ def test_close_frees_a_reader_on_another_thread(make_loader, log):
         loader.get_batch()
     closer.join()
     assert not worker_processes()
+
+
+def test_collecting_an_abandoned_iterator_while_it_prefetches_is_no_deadlock(run_script):
+    result = run_script("""
+        import gc, threading, weakref
+        import tfmpload
+
+        abandoned, collected = threading.Event(), threading.Event()
+
+        def load(item):
+            if item == 2:  # On the thread that the iterator's destructor would wait for.
+                abandoned.wait()
+                gc.collect()
+                collected.set()
+            return item
+
+        gc.disable()
+        dataset = tfmpload.make_dataset(range(8), load, batch_size=1, num_workers=0)
+        cycle = [iter(dataset.prefetch(4))]
+        cycle.append(cycle)
+        next(cycle[0])
+        iterator = weakref.ref(cycle[0])
+        del cycle
+        abandoned.set()
+        print(collected.wait(30), flush=True)
+        while iterator() is not None:
+            gc.collect()
+        print(len(list(dataset)))
+    """)
+    assert result.stdout == "True\n8\n"

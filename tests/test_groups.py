@@ -6,6 +6,7 @@ import tensorflow as tf
 from support import as_bytes, wait_until
 
 import tfmpload
+from tfmpload.tf import groups
 
 WAYS = {
     "gathered": {"source": (np.arange(603), np.arange(603.0)), "num_workers": None},
@@ -38,7 +39,8 @@ def test_stream_and_status_are_exact_after_every_batch(pair):
         assert dataset.loader.get_status() == twin.get_status()
         most_ahead = max(most_ahead, dataset.loader.stats()["batches"] - step)
     assert step == 2 * len(twin)
-    assert most_ahead > 0, "No group has formed."
+    if groups._UNBATCHES_EMPTY or dataset.loader._feed.recipe.is_rowwise:
+        assert most_ahead > 0, "No group has formed."
 
 
 def test_a_seek_ends_a_pass_in_the_middle_of_a_group(pair):

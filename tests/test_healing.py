@@ -3,6 +3,7 @@
 import logging
 import os
 import resource
+import signal
 import threading
 import time
 
@@ -51,7 +52,7 @@ def read(request, make_loader, make_dataset):
 
             def train_step(self, data):
                 tf.numpy_function(lambda *batch: seen.append(batch), data, [])
-                return {}
+                return {"steps": tf.constant(0.0)}
 
         signature = (tf.TensorSpec((None, 3), tf.float32), tf.TensorSpec((None,), tf.int64))
         dataset = make_dataset(
@@ -189,9 +190,11 @@ def test_without_a_timeout_a_hang_is_reported_once(read, clean, caplog, tmp_path
         return True
 
     monkeypatch.setattr(logging.getLogger("tfmpload"), "filters", [release])
-    assert as_bytes(read(with_fault(wait_for_the_warning))) == clean
-    (warning,) = [text for text in warnings_in(caplog) if "still loading" in text]
-    assert "sample 9 ('9.jpg')" in warning
+    load = with_fault(wait_for_the_warning, lambda: not tfmpload.sample_info().epoch)
+    assert as_bytes(read(load)) == clean
+    (warning,) = [
+        text for text in warnings_in(caplog) if "still loading sample 9 ('9.jpg')" in text
+    ]
     assert "in wait_for_the_warning" in warning
 
 
@@ -201,6 +204,26 @@ def test_a_stopped_worker_is_replaced_under_a_timeout(make_loader):
     worker_processes()[0].suspend()
     batches += [loader.get_batch() for _ in range(9)]
     assert np.concatenate(batches).tolist() == list(range(40))
+
+
+def test_a_worker_that_is_stopped_between_retries_is_replaced_under_a_timeout(
+    make_loader, tmp_path
+):
+    def load(item):
+        if first_time(tmp_path / "once"):
+            threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+            raise ConnectionError
+        return item
+
+    loader = make_loader(range(4), load, batch_size=4, retries=1, timeout=0.5, num_workers=1)
+    assert loader.get_batch().tolist() == [0, 1, 2, 3]
+
+
+def test_a_slow_start_is_reported_and_does_no_harm(make_loader, caplog, monkeypatch):
+    monkeypatch.setattr(supervisor, "WARN_AFTER_SECONDS", 0.0)
+    monkeypatch.setattr(supervisor, "REVIEW_SECONDS", 0.0)
+    assert make_loader(range(4), batch_size=4).get_batch().tolist() == [0, 1, 2, 3]
+    assert any("still starting" in text for text in warnings_in(caplog))
 
 
 def test_a_seek_gets_past_a_sample_that_hangs(make_loader, log):

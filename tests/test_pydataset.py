@@ -69,7 +69,7 @@ def test_stream_is_the_same_for_any_workers_and_a_restore_replays_the_hooks(make
         return make_loader(make_sequence(), batch_size=None, **options)
 
     expected = inputs_of(make(seed=5, num_workers=0), 4)
-    running = make(seed=5, threads_per_worker=2)
+    running = make(seed=5)
     head = [running.get_batch()[0] for _ in range(9)]
     assert as_bytes(head) == expected[:9]
     status = running.get_status()

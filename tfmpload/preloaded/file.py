@@ -122,6 +122,8 @@ def _is_ours(path: Path) -> bool:
 
 def _write(file: IO[bytes], fingerprint: str, records: Iterable[Record]) -> None:
     with h5py.File(file, "w", userblock_size=_USER_BLOCK) as hdf5:
+        hdf5.flush()
+        file.flush()  # From here on it is not empty, so `_sweep` may judge it by its lock.
         appender = _Appender(hdf5)
         hdf5["bounds"], named_tuples = pour(records, appender.write)
         appender.flush()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfmpload.errors import Error
+from tfmpload.tf import garbage
 from tfmpload.workers.buffer import close_all
 
 _QUIET_SECONDS = 0.25
@@ -48,6 +50,7 @@ class Pass:
 
     def __next__(self) -> Any:
         _activity.calls.add(self)
+        garbage.fetching_threads.add(threading.get_ident())
         try:
             if _activity.is_over:
                 raise Error("The interpreter is exiting.")

@@ -26,6 +26,7 @@ _AMPLE_ENTRIES = 512
 
 _open: weakref.WeakSet[Buffer] = weakref.WeakSet()
 _exiting = threading.Event()
+_threads: set[int] = set()
 
 
 class Buffer:
@@ -148,12 +149,14 @@ class Buffer:
         return max(1, self._byte_limit // max(typical.nbytes, 1))
 
     def _run(self) -> None:
+        _threads.add(threading.get_ident())
         try:
             while self._turn():
                 pass
         except BaseException as error:
             self.stop(error)
         finally:
+            _threads.discard(threading.get_ident())
             self.pool.close()
 
     def _turn(self) -> bool:
@@ -181,6 +184,10 @@ class Buffer:
         self._is_hungry = self._scheduler.has_room(now)
         if self._is_awaited and self.window[0].done:
             self._changed.notify_all()
+
+
+def is_buffer_thread() -> bool:
+    return threading.get_ident() in _threads
 
 
 def interrupt_waiting() -> None:

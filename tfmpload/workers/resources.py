@@ -61,6 +61,13 @@ def private_bytes(pid: int) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
+def is_stopped(pid: int | None) -> bool:
+    try:
+        return pid is not None and psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
 def _memory_limits() -> Iterator[tuple[int, int]]:
     """Each cgroup limit, with what counts against it and can't be dropped like a file cache."""
     for folder in _cgroup_folders("memory"):

@@ -137,7 +137,9 @@ class Supervisor:
         activities = self._pool.activities(worker)
         self._scheduler.reclaim(worker, activities, now)
         timeout, silence = self._options.timeout, now - record.heard
-        if not activities:  # It has been stopped, or is stuck outside of the user's code.
+        is_resting = all(activity.seconds is None for activity in activities)
+        # It is stuck outside of the user's code, where no sample's clock runs.
+        if not activities or (is_resting and resources.is_stopped(self._pool.pid(worker))):
             if timeout is not None and silence > max(timeout, _UNWANTED_SECONDS):
                 self._replace(worker, "gave no answer", [], [], Failure(""))
             elif silence > WARN_AFTER_SECONDS:

@@ -55,15 +55,17 @@ def offer_stack(descriptor: int) -> None:
     """The worker's side: its stack is written when it crashes, and when `Stacks` asks."""
     faulthandler.enable(descriptor)
     faulthandler.register(signal.SIGUSR2, descriptor)
+    os.write(descriptor, b"\n")  # Until now, being asked would have killed it.
 
 
 class Stacks:
     def __init__(self, descriptor: int, threads: int) -> None:
-        self._descriptor, self._start = descriptor, size(threads)
+        self._descriptor = descriptor
+        self._start = self._cells_end = size(threads)
 
     def read(self, living_pid: int | None) -> str:
         """What `faulthandler` wrote as the worker crashed, or writes now when asked."""
-        if living_pid is not None:
+        if living_pid is not None and os.fstat(self._descriptor).st_size > self._cells_end:
             self._start = seen = os.fstat(self._descriptor).st_size
             with contextlib.suppress(ProcessLookupError):
                 os.kill(living_pid, signal.SIGUSR2)

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import logging
 import os
+import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -50,11 +51,22 @@ def loopback_only() -> Iterator[None]:
 
 
 def connect() -> None:
+    """Ray's processes die with the thread that starts them, so that must be one that stays."""
     with _connecting:
-        if not ray.is_initialized():
+        if ray.is_initialized():
+            return
+        if threading.current_thread() is not threading.main_thread():
             started: Future[None] = Future()
             threading.Thread(target=_host, args=(started,), name="ray-host", daemon=True).start()
-            started.result()
+            return started.result()
+        # Here if possible: Ray forks, and a fork on another thread destroys the main thread's
+        # thread-local objects in the child, on which PyAV's deadlock.
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            _start()
+        finally:
+            if handler is not None:  # Ray has put its own in place.
+                signal.signal(signal.SIGTERM, handler)
 
 
 def cpus_by_node() -> dict[str, float]:
@@ -77,11 +89,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _host(started: Future[None]) -> None:
-    """Ray's processes die with the thread that starts them, so this one never ends.
-
-    On the main thread, `ray.init` would also replace the program's handler of SIGTERM.
-    """
+def _start() -> None:
     try:
         if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):  # As under `ray job submit`.
             ray.init(logging_level=logging.ERROR)
@@ -91,7 +99,14 @@ def _host(started: Future[None]) -> None:
             with loopback_only(), _environment({"RAY_free_objects_period_milliseconds": "0"}):
                 ray.init("local", num_cpus=cpus, logging_level=logging.ERROR, **LOCAL_NODE)
     except Exception as error:
-        started.set_exception(WorkerError(f"Ray could not start: {error!r}"))
+        raise WorkerError(f"Ray could not start: {error!r}") from error
+
+
+def _host(started: Future[None]) -> None:
+    try:
+        _start()
+    except WorkerError as error:
+        started.set_exception(error)
         return
     started.set_result(None)
     threading.Event().wait()
