@@ -14,7 +14,8 @@ demo: $(INSTALLED)-examples
 test: $(INSTALLED)-test $(if $(CI),$(INSTALLED)-torch)
 	$(RUN) -m pytest --numprocesses 2 --dist worksteal
 
-lint: $(INSTALLED)-dev
+# mypy needs the optional libraries, for their types.
+lint: $(INSTALLED)-dev $(INSTALLED)-test
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
