@@ -25,7 +25,8 @@ def draw(name):
 def with_fault(fault, when=lambda: True, at="9.jpg"):
     def load(name):
         sample = draw(name)
-        if name == at and when():
+        # The next epoch is being loaded too, and may get to this name first.
+        if name == at and tfmpload.sample_info().epoch == 0 and when():
             fault()
         return sample
 
@@ -155,7 +156,7 @@ def test_a_worker_that_always_dies_after_a_while_blames_no_sample(make_loader):
 
 @pytest.mark.parametrize("hang", [hang_sleeping, hang_holding_the_gil])
 def test_a_hanging_sample_gets_one_retry_and_then_a_timeout_with_its_stack(read, log, hang):
-    load = with_fault(hang, lambda: not tfmpload.sample_info().epoch and not log.add(os.getpid()))
+    load = with_fault(hang, lambda: not log.add(os.getpid()))
     text = error_text(read, load, timeout=0.5)
     assert "SampleTimeout: sample 9 ('9.jpg') took longer than timeout=0.5" in text
     assert f"in {hang.__name__}" in text
@@ -190,7 +191,7 @@ def test_without_a_timeout_a_hang_is_reported_once(read, clean, caplog, tmp_path
         return True
 
     monkeypatch.setattr(logging.getLogger("tfmpload"), "filters", [release])
-    load = with_fault(wait_for_the_warning, lambda: not tfmpload.sample_info().epoch)
+    load = with_fault(wait_for_the_warning)
     assert as_bytes(read(load)) == clean
     (warning,) = [
         text for text in warnings_in(caplog) if "still loading sample 9 ('9.jpg')" in text

@@ -107,7 +107,7 @@ def test_interrupting_a_fit_that_hangs_raises_once_and_the_dataset_works_again(s
     session.run(
         f"""
 def load(i):
-    if i == 5 and not os.path.getsize({str(log.path)!r}):
+    if (i, tfmpload.sample_info().epoch) == (5, 0) and not os.path.getsize({str(log.path)!r}):
         with open({str(log.path)!r}, "w") as file:
             print(os.getpid(), file=file)
         time.sleep(3600)
