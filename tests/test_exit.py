@@ -180,7 +180,7 @@ def test_a_dropped_loader_stops_its_workers_at_once():
 @pytest.mark.timeout(300)
 def test_dropping_datasets_without_close_gives_everything_back(run_script):
     result = run_script("""
-        import gc, os, threading
+        import gc, threading, time
         import numpy as np, psutil, tfmpload
 
         def one_fold():
@@ -189,8 +189,15 @@ def test_dropping_datasets_without_close_gives_everything_back(run_script):
             next(iter(data))
 
         def holdings():
+            me, deadline = psutil.Process(), time.monotonic() + 20
             gc.collect()
-            me = psutil.Process()
+            # Another thread may hold the last reference, and be closing the loader just now.
+            while time.monotonic() < deadline and ":tfmpload" in open("/proc/self/maps").read():
+                time.sleep(0.05)
+                gc.collect()
+            for thread in threading.enumerate():
+                if thread.name == "tfmpload":
+                    thread.join(20)
             threads = [t for t in threading.enumerate() if not t.name.startswith("Dummy")]
             mapped = open("/proc/self/maps").read().count("memfd:tfmpload")
             megabytes = me.memory_info().rss >> 20
