@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from tfmpload.workers.work import Failure
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10.0
+_UNREAD: Any = object()
 
 
 @dataclass(frozen=True)
@@ -140,12 +142,14 @@ class BatchJob:
         loose: dict[Layout, _Rows] = {}
         failures = []
         done = 0
+        begin, task_id, sample_at = lane.begin, task.id, self._sampler(task, draws)
+        write = None if slot is None else slot.write
         for row, index in zip(task.rows, request.indices, strict=True):
-            if not lane.begin(task.id, row):
+            if not begin(task_id, row):
                 break
             done += 1
-            item, sample = self._sample(lane, task, draws, row, index)
-            if slot is not None and slot.write(sample, row):
+            item, sample = sample_at(lane, row, index)
+            if write is not None and write(sample, row):
                 continue
             if latest is not None and latest.write(sample, len(latest.rows)):
                 latest.rows.append(row)
@@ -178,13 +182,14 @@ class BatchJob:
             return None
         failures: list[tuple[int, Failure]] = []
         too_large: list[int] = []
+        sample_at = self._sampler(task, draws)
 
         def load_one(own_lane: Lane, place: int) -> Any:
             if too_large or (failures and self._faults.on_error == "raise"):
                 return None
             row = task.rows[place]
             own_lane.begin(task.id, row)
-            item, sample = self._sample(own_lane, task, draws, row, request.indices[place])
+            item, sample = sample_at(own_lane, row, request.indices[place])
             if type(sample) is Failure:
                 failures.append((row, sample))
             elif place == 0 and 3 * (nbytes := _nbytes(sample) * request.size) > self._memory:
@@ -255,32 +260,33 @@ class BatchJob:
         had_torch = "torch" in sys.modules
         return self._settled(attempt(), attempt, had_torch, lane, task.id, row)[1]
 
-    def _sample(
-        self, lane: Lane, task: Task, draws: Draws, row: int, index: int
-    ) -> tuple[Any, Any]:
-        """The item, and its sample or a `Failure`."""
-        had_torch = "torch" in sys.modules
-        outcome = self._attempt(lane, task.body, draws, row, index)
-        if type(outcome[1]) is not Failure and (had_torch or "torch" not in sys.modules):
-            return outcome
+    def _sampler(self, task: Task, draws: Draws) -> Callable[[Lane, int, int], tuple[Any, Any]]:
+        """A function from a row and its index to the item, and its sample or a `Failure`.
 
-        def again() -> tuple[Any, Any]:
-            return self._attempt(lane, task.body, draws, row, index)
+        It runs for every sample, so it looks up nothing that a closure can hold.
+        """
+        source, load, enter, modules = self._source, self._load, draws.enter, sys.modules
+        number, epoch = task.body.number, task.body.epoch
 
-        return self._settled(outcome, again, had_torch, lane, task.id, row)
+        def sample_at(lane: Lane, row: int, index: int, settles: bool = True) -> tuple[Any, Any]:
+            had_torch, item = "torch" in modules, _UNREAD
+            enter(number + row, index, epoch)
+            try:
+                item = source[index]
+                outcome = item, item if load is None else load(item)
+                if had_torch or "torch" not in modules:
+                    return outcome
+            except BaseException as error:
+                if item is _UNREAD:
+                    outcome = None, Failure.of(error, lane)
+                else:
+                    outcome = item, Failure.of(error, lane, item)
+            if not settles:
+                return outcome
+            again = functools.partial(sample_at, lane, row, index, settles=False)
+            return self._settled(outcome, again, had_torch, lane, task.id, row)
 
-    def _attempt(
-        self, lane: Lane, request: Request, draws: Draws, row: int, index: int
-    ) -> tuple[Any, Any]:
-        draws.enter(request.number + row, index, request.epoch)
-        try:
-            item = self._source[index]
-        except BaseException as error:
-            return None, Failure.of(error, lane)
-        try:
-            return item, item if self._load is None else self._load(item)
-        except BaseException as error:
-            return item, Failure.of(error, lane, item)
+        return sample_at
 
     def _settled(
         self,

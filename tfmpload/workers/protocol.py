@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from tfmpload.samples.arrays import Array
 
 ALL_ROWS = -1  # Stands for a row while a task works on all of its rows at once.
-MESSAGE_SECONDS = 0.025  # Long enough to hide a message's cost, short enough to share out work.
+MESSAGE_SECONDS = 0.11  # Long enough to hide a message's cost, short enough to share out work.
 
 Region = tuple[int, int, int, int]  # A segment's start and size, then a part's offset and size.
 

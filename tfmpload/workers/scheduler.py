@@ -11,7 +11,6 @@ from tfmpload.workers.protocol import MESSAGE_SECONDS, Activity, Message, Task
 from tfmpload.workers.work import Allocate, Failure, Work
 
 PATIENCE_SECONDS = 0.5  # After this, rows that are stuck behind a slow one go to other workers.
-_THREAD_MESSAGE_SECONDS = 0.11
 _QUEUE_BELOW_SECONDS = 0.2  # A longer message gains nothing from having the next one at hand.
 _WHOLE_BELOW_SECONDS = 0.002  # Less than this is not worth splitting.
 
@@ -42,8 +41,7 @@ class Desk:
 class Scheduler:
     def __init__(self, threads: int, message_seconds: float = MESSAGE_SECONDS) -> None:
         self.threads = threads
-        # A thread that deals with a message isn't waiting for a sample, which is its whole use.
-        self._wanted_seconds = max(message_seconds, _THREAD_MESSAGE_SECONDS * (threads > 1))
+        self._wanted_seconds = message_seconds
         self.desks: dict[int, Desk] = {}
         self.starts_alone = False  # Nothing runs beside the first task.
         self.seconds_per_row: float | None = None

@@ -141,7 +141,9 @@ class Arena:
                 region = self._warm[back][0]
                 del self._warm[back]
                 return region
-        if len(self._warm) > 2:  # Sizes have changed. The old ones must leave room for the new.
+        # Sizes change at each epoch's end, and then back. The old go only to make room.
+        sizes = [region[3] for region, _ in self._warm.copy()]
+        if 2 * len(sizes) > self._spare_slots(size) or sum(sizes) > _SPARE_BYTES:
             self._discard(*self._warm.popleft())
         return None
 

@@ -33,6 +33,8 @@ _OWN_GROUP: dict[str, Any] = (
     {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 )
 
+_STREAMED_FROM_BYTES = 512 << 10
+
 _ONE_THREAD = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -58,12 +60,26 @@ def worker_environment() -> dict[str, str]:
     return {**chosen, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
+def _copy_tuning() -> dict[str, str]:
+    """Has glibc write large samples past the caches, which they would only flush anyway.
+
+    An ordinary store first reads the memory that it overwrites, so on an AMD EPYC this doubles
+    the rate. Other processors have not been measured, and are left alone.
+    """
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:
+        if b"AuthenticAMD" in file.read(256):
+            ours = f"glibc.cpu.x86_non_temporal_threshold={_STREAMED_FROM_BYTES}"
+            theirs = os.environ.get("GLIBC_TUNABLES")  # Of two values, the later one counts.
+            return {"GLIBC_TUNABLES": f"{ours}:{theirs}" if theirs else ours}
+    return {}
+
+
 class Launcher:
     """Starts workers in the surroundings that the parent had at first, so that all are alike."""
 
     def __init__(self, parcel: int, arena: int, threads: int) -> None:
         self.shared, self.threads = (parcel, arena), threads
-        self.environment = {**os.environ, **worker_environment()}
+        self.environment = {**os.environ, **worker_environment(), **_copy_tuning()}
         self.folder = os.getcwd()
         # The package may have been found through an import hook, or in another directory.
         self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]
