@@ -98,6 +98,9 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     # Reading ahead would put the status ahead of the consumer, and the buffer does it anyway.
     options.experimental_optimization.inject_prefetch = False
     options.experimental_warm_start = False
+    # On busy cores the autotuner's thread can miss its call to stop. Closing the iterator then
+    # waits until that thread wakes by itself, which takes up to as long again as the epoch.
+    options.autotune.enabled = False
     if plan.order.shard_count > 1:
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     dataset = dataset.with_options(options)
