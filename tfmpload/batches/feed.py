@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -44,6 +45,7 @@ class Feed:
 
     def _reset(self) -> None:
         self.buffer: AnyBuffer | None = None
+        self._open_window: Window | None = None
         self._pid = os.getpid()
         self._reading = threading.Lock()
         self._opening = threading.RLock()
@@ -104,7 +106,7 @@ class Feed:
     def close(self) -> None:
         self._notice_fork()
         with self._opening:
-            buffer, self.buffer = self.buffer, None
+            buffer, self.buffer, self._open_window = self.buffer, None, None
         if buffer is not None:
             buffer.close()
         if isinstance(buffer, Buffer):
@@ -128,9 +130,10 @@ class Feed:
                 self._revise(self._hooks.edition)
             if self.buffer is None:
                 self.stream.edition = None
-                job = self._job(self.recipe.source)
-                self.buffer = open_buffer(job, self._first_parcel, self.workers)
-            return Window(self.buffer, self.stream)
+                job = functools.partial(self._job, self.recipe.source)
+                buffer = open_buffer(job, self._first_parcel, self.workers)
+                self._open_window, self.buffer = Window(buffer, self.stream), buffer
+            return self._open_window
 
     def _revise(self, edition: int) -> None:
         if edition != self._shipped_edition and self.buffer is not None:

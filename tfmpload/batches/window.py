@@ -21,14 +21,19 @@ GivesUp = Callable[[], bool]
 
 
 class Window:
-    """The batches in a buffer, for one reader at a time. It has no state of its own."""
+    """The batches in a buffer, for one reader at a time."""
 
     def __init__(self, buffer: AnyBuffer, stream: Stream) -> None:
         self._buffer, self._stream = buffer, stream
+        self._capacity = self._low_mark = 0
 
-    def load_from(self, plan: Plan, position: Position, spare: int = 0) -> int:
-        """Returns the capacity. `spare` batches are about to leave the window."""
-        capacity = self._buffer.capacity(self._stream.size_of(plan.order.batch_size))
+    def load_from(self, plan: Plan, position: Position, spare: int = 0) -> None:
+        """`spare` batches are about to leave the window."""
+        size = self._stream.size_of(plan.order.batch_size)
+        self._capacity = capacity = self._buffer.capacity(size)
+        # A refill wakes the buffer's thread and the workers just as the model starts its step.
+        # So where there are batches to spare, it waits until several are missing.
+        self._low_mark = capacity - max(capacity - self._buffer.needed(size), 0) // 3
         self._seek(plan, position, capacity)
         following = self._entries[-1].step.following
         missing = capacity + spare - plan.distance(position, following)
@@ -44,7 +49,6 @@ class Window:
                 following, missing = fresh[-1].step.following, missing - count
             if fresh:
                 self._buffer.extend(fresh)
-        return capacity
 
     def take(
         self, plan: Plan, position: Position, gives_up: GivesUp, most: int | None
@@ -52,11 +56,15 @@ class Window:
         """See `Feed.take`."""
         if self._stream.first is None and not plan.step(position).indices:
             self.learn_layout(plan, position, gives_up)
-        if not self._is_at(plan, position) or not self._entries[0].done:
+        entries = self._entries
+        if not self._is_at(plan, position) or (
+            len(entries) < self._capacity and not entries[0].done
+        ):
             self.load_from(plan, position)
         if (pending := self._settled(gives_up)) is None:
             return None
-        capacity = self.load_from(plan, position, spare=1)
+        if len(self._entries) <= self._low_mark:
+            self.load_from(plan, position, spare=1)
         if isinstance(pending, PendingRun):
             batch = pending.take(most)
             if pending.is_used_up:
@@ -67,7 +75,7 @@ class Window:
         if most is None:
             return batch
         # A group counts as loaded ahead until the next call, so it must leave room to load.
-        return self._grouped(batch, min(most, capacity // 2, plan.remaining(position) - 1))
+        return self._grouped(batch, min(most, self._capacity // 2, plan.remaining(position) - 1))
 
     def learn_layout(self, plan: Plan, position: Position, gives_up: GivesUp) -> None:
         """Loads the batch at this position for the stream to learn from, and leaves it there."""

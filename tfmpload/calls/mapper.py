@@ -127,7 +127,7 @@ class Mapper:
             if self._buffer is not None and self._buffer.error is not None:
                 self.close()
             if self._buffer is None:
-                self._buffer = open_buffer(self._job, self._pack, self._workers)
+                self._buffer = open_buffer(lambda: self._job, self._pack, self._workers)
             return self._buffer
 
     def begin(self, items: Iterator[Any], source: Any = None) -> Run:

@@ -24,10 +24,12 @@ def checked(backend: Any) -> str:
     return name
 
 
-def open_buffer(job: Job, pack: Callable[[], Parcel], options: Workers) -> Buffer | InlineBuffer:
-    """`pack` makes the workers' copy of the job."""
+def open_buffer(
+    job: Callable[[], Job], pack: Callable[[], Parcel], options: Workers
+) -> Buffer | InlineBuffer:
+    """`job` makes the job for the caller's own process, and `pack` the workers' copy of it."""
     if options.count == 0:
-        return InlineBuffer(job)
+        return InlineBuffer(job())
     if options.backend == "ray":
         from tfmpload.workers.ray.pool import RayPool
 

@@ -54,16 +54,23 @@ class Buffer:
 
     def capacity(self, typical: Work | Size) -> int:
         """How many entries like this one the window should hold."""
+        count = self.needed(typical)
+        if typical.nbytes is None:
+            return count
+        if self._options.capacity is None and (seconds := self._scheduler.seconds_per_row):
+            lanes = self.supervisor.wanted * self._options.threads
+            rate = lanes / (seconds * max(typical.size, 1))
+            ample = min(_AMPLE_SECONDS * rate, _AMPLE_BYTES / max(typical.nbytes, 1))
+            count = max(count, int(min(ample, _AMPLE_ENTRIES)))
+        return min(count, self._fitting(typical))
+
+    def needed(self, typical: Work | Size) -> int:
+        """How many entries keep the workers busy, or else how many the user has asked for."""
         options, workers = self._options, self.supervisor.wanted
-        count = options.capacity
-        if count is None:
-            count = 2 + math.ceil(2 * workers * options.threads / max(typical.width, 1))
-            count = max(count, 2 + (workers if typical.divisible else 2 * workers))
-            if (seconds := self._scheduler.seconds_per_row) and typical.nbytes is not None:
-                rate = workers * options.threads / (seconds * max(typical.size, 1))
-                ample = min(_AMPLE_SECONDS * rate, _AMPLE_BYTES / max(typical.nbytes, 1))
-                count = max(count, int(min(ample, _AMPLE_ENTRIES)))
-        return count if typical.nbytes is None else min(count, self._fitting(typical))
+        if options.capacity is not None:
+            return options.capacity
+        for_threads = math.ceil(2 * workers * options.threads / max(typical.width, 1))
+        return 2 + max(for_threads, workers if typical.divisible else 2 * workers)
 
     def longest_entry(self, capacity: int) -> tuple[float | None, int]:
         """The seconds that a row takes, and how many units of capacity one entry may stand for."""

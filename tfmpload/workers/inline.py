@@ -49,6 +49,9 @@ class InlineBuffer:
     def capacity(self, typical: Work | Size) -> int:
         return 1
 
+    def needed(self, typical: Work | Size) -> int:
+        return 1
+
     def longest_entry(self, capacity: int) -> tuple[float | None, int]:
         return None, 1
 
