@@ -12,58 +12,8 @@ import psutil
 
 import tfmpload
 from benchmarks.isolation import pin_to_cores, run_isolated
+from benchmarks.wait import burn, wait
 from benchmarks.workloads import CORES
-
-_SAMPLE_SECONDS = 0.002
-_LOAD_SHARE = 0.7
-
-
-def burn(item: int) -> tuple[np.ndarray, float]:
-    """Use a fixed amount of CPU time, however fast the core is at the moment."""
-    end = time.thread_time() + _SAMPLE_SECONDS
-    while time.thread_time() < end:
-        pass
-    return np.full((64, 64, 3), item, np.float32), 0.0
-
-
-def wait() -> str:
-    """A real `fit` whose step sleeps like an accelerator, with loading at 70% of the cores."""
-    import keras
-    import tensorflow as tf
-
-    batch_size, steps, epochs = 32, 100, 4
-    step_seconds = batch_size * _SAMPLE_SECONDS / (CORES * _LOAD_SHARE)
-    spans: list[tuple[float, float]] = []
-
-    def accelerate() -> None:
-        start = time.monotonic()
-        time.sleep(step_seconds)
-        spans.append((start, time.monotonic()))
-
-    class Sleeper(keras.Model):
-        def call(self, inputs: tf.Tensor) -> tf.Tensor:
-            return inputs
-
-        def train_step(self, data: object) -> dict[str, float]:
-            tf.numpy_function(accelerate, [], [])
-            return {}
-
-    def idle_share(dataset: tf.data.Dataset) -> float:
-        spans.clear()
-        model = Sleeper()
-        model.compile(jit_compile=False)
-        model.fit(dataset, epochs=epochs, verbose=0, shuffle=False)
-        return 1 - sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
-
-    dataset = tfmpload.make_dataset(
-        range(batch_size * steps), burn, batch_size=batch_size, shuffle=True, num_workers=CORES
-    )
-    ready = tf.data.Dataset.from_tensors(next(iter(dataset))).repeat(steps)
-    floor, ours = idle_share(ready), idle_share(dataset)
-    return (
-        f"between steps of {step_seconds * 1e3:.0f} ms: {ours:.1%} of the time, against {floor:.1%}"
-        f" for a ready tensor; so {ours - floor:.1%} is spent on input"
-    )
 
 
 def idle() -> str:
@@ -136,7 +86,8 @@ def _workers(loader: tfmpload.Loader) -> list[dict[str, int]]:
 
 
 CHECKS: dict[str, Callable[[], str]] = {
-    "wait": wait,
+    "wait-64": partial(wait, 0.002, 64),
+    "wait-224": partial(wait, 0.003, 224),
     "idle": idle,
     "start": start,
     "array": array,
@@ -153,7 +104,7 @@ def main() -> None:
         parser.error(f"unknown check {unknown.pop()!r}; choose from {', '.join(CHECKS)}")
     pin_to_cores(CORES)
     for name in names:
-        print(f"{name:<12}{run_isolated(CHECKS[name], 60)}", flush=True)
+        print(f"{name:<12}{run_isolated(CHECKS[name], 200)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -56,6 +56,11 @@ class PendingBatch(Work):
     def nbytes(self) -> int | None:
         return self.stream.size_of(self.size).nbytes
 
+    @property
+    def is_in_slot(self) -> bool:
+        """Whether all of its rows have been written, where they will be read."""
+        return len(self._in_slot) == self.size > 0
+
     def name(self, row: int) -> str:
         if row == ALL_ROWS:
             return f"the batch of samples {short_repr(self._indices)}"
@@ -221,11 +226,14 @@ class PendingBatch(Work):
             self.stream.observe(self._slot[1])
 
     def _check_rows(self) -> None:
-        stream = self.stream
+        stream, contract = self.stream, self.stream.contract
+        slot = self._slot if self.is_in_slot and stream.first is not None else None
+        if slot and contract and not contract.objection(slot[1], batched=False):
+            self._reject({}, self.size)
+            return
         groups = [(piece.layout, piece.rows) for piece in self._pieces]
         if self._slot is not None and self._in_slot:
             groups.append((self._slot[1], self._in_slot))
-        contract = stream.contract
         objections = {
             layout: contract and contract.objection(layout, batched=False) for layout, _ in groups
         }

@@ -1,4 +1,4 @@
-"""Several tiny batches in one slot, so that they pay for the bookkeeping only once."""
+"""Several batches in one slot, so that they pay for the bookkeeping only once."""
 
 from __future__ import annotations
 
@@ -8,28 +8,40 @@ from tfmpload.batches.job import Piece
 from tfmpload.batches.pending import Batch, PendingBatch
 from tfmpload.batches.stream import Stream
 from tfmpload.order.plan import Plan, Position, Step
-from tfmpload.samples.arrays import aligned_copy
+from tfmpload.samples.arrays import aligned_copy, unpinned
+from tfmpload.samples.layout import Layout
 from tfmpload.workers.work import Failure
 
-_MOST_SECONDS = 0.05
-_MOST_BYTES = 8 << 20
-_FEWEST_BATCHES = 4
+FEWEST_BATCHES = 4
+MOST_RUN_BYTES = 32 << 20
+_RUNS_PER_EPOCH = 8
+_QUICK_SECONDS = 0.05
+_QUICK_BYTES = 8 << 20
 
 
-def run_length(stream: Stream, plan: Plan, seconds_per_row: float | None, most: int) -> int:
-    """How many batches are worth loading as one run, up to `most`; 1 for none."""
+def can_form_runs(stream: Stream, plan: Plan, layout: Layout) -> bool:
+    has_text = any(leaf.dtype.hasobject for leaf in layout.leaves)
+    is_long = plan.steps >= _RUNS_PER_EPOCH * FEWEST_BATCHES
+    return stream.is_rowwise and plan.order.shard_count == 1 and is_long and not has_text
+
+
+def run_length(
+    stream: Stream, plan: Plan, seconds_per_row: float | None, most: int, unhurried: int
+) -> int:
+    """How many batches are worth loading as one run; 1 for none.
+
+    A run is handed over only when it is whole. So it must be quick to load, and of `most` batches
+    at most; or else of no more than `unhurried`, which nobody will ask for until they are loaded.
+    """
     layout, size = stream.forecast, plan.order.batch_size
-    if layout is None or seconds_per_row is None or plan.order.shard_count > 1:
+    if layout is None or seconds_per_row is None or not can_form_runs(stream, plan, layout):
         return 1
-    if any(leaf.dtype.hasobject for leaf in layout.leaves):
-        return 1
-    by_time, by_bytes = (
-        _MOST_SECONDS / (seconds_per_row * size),
-        _MOST_BYTES / (layout.nbytes(size) + 1),
-    )
-    count = int(min(most, plan.steps // 16, by_time, by_bytes))
+    nbytes = layout.nbytes(size) + 1
+    quick = min(most, _QUICK_SECONDS / (seconds_per_row * size), _QUICK_BYTES / nbytes)
+    longest = max(quick, min(unhurried, MOST_RUN_BYTES / nbytes))
+    count = int(min(longest, plan.steps // _RUNS_PER_EPOCH))
     # Powers of two keep the sizes of slots few, so that they are reused.
-    return 1 << count.bit_length() - 1 if count >= _FEWEST_BATCHES else 1
+    return 1 << count.bit_length() - 1 if count >= FEWEST_BATCHES else 1
 
 
 class PendingRun(PendingBatch):
@@ -45,7 +57,7 @@ class PendingRun(PendingBatch):
     @property
     def is_plain(self) -> bool:
         contract = self.stream.contract
-        if self._slot is None or len(self._in_slot) < self.size or contract is None:
+        if self._slot is None or not self.is_in_slot or contract is None:
             return False
         return not contract.objection(self._slot[1], batched=False)
 
@@ -76,6 +88,8 @@ class PendingRun(PendingBatch):
             arrays = [aligned_copy(array) for array in arrays]
         else:
             arrays = [a.reshape((stop - start) // size, size, *a.shape[1:]) for a in arrays]
+            whole = sum(array.nbytes for array in arrays)
+            arrays = [unpinned(array, whole) for array in arrays]
         reached = Position(step.position.epoch, step.first + stop)
         self.step = step._replace(position=reached)
         return Batch(step._replace(following=reached), self.stream.nesting, arrays, {})

@@ -19,6 +19,8 @@ from tfmpload.workers.inline import InlineBuffer
 AnyBuffer = Buffer | InlineBuffer
 GivesUp = Callable[[], bool]
 
+SMALL_BYTES = 1 << 19  # Copying a batch of this size costs less than handing it over alone.
+
 
 class Window:
     """The batches in a buffer, for one reader at a time."""
@@ -26,6 +28,7 @@ class Window:
     def __init__(self, buffer: AnyBuffer, stream: Stream) -> None:
         self._buffer, self._stream = buffer, stream
         self._capacity = self._low_mark = 0
+        self._takes_groups = False
 
     def load_from(self, plan: Plan, position: Position, spare: int = 0) -> None:
         """`spare` batches are about to leave the window."""
@@ -40,15 +43,23 @@ class Window:
         if self._stream.changes_each_epoch:
             missing = min(missing, plan.remaining(following) * (following.epoch == position.epoch))
         if missing > 0:
-            longest = run_length(self._stream, plan, *self._buffer.longest_entry(capacity))
-            fresh: list[PendingBatch] = []
-            while missing >= longest:
-                # An epoch's last batch may be short, and is never part of a run.
-                count = 1 << max(min(longest, plan.remaining(following) - 1), 1).bit_length() - 1
-                fresh.append(self._pending(plan, following, count))
-                following, missing = fresh[-1].step.following, missing - count
-            if fresh:
-                self._buffer.extend(fresh)
+            self._refill(plan, following, missing)
+
+    def _refill(self, plan: Plan, position: Position, missing: int) -> None:
+        middle = self._entries[len(self._entries) // 2]
+        to_spare = self._capacity - self._low_mark if middle.done else 0
+        # A reader of single batches would have to copy each out of its run.
+        unhurried = to_spare if self._takes_groups and middle.is_in_slot else 0
+        seconds_per_row, most = self._buffer.longest_entry(self._capacity)
+        longest = run_length(self._stream, plan, seconds_per_row, most, unhurried)
+        fresh: list[PendingBatch] = []
+        while missing >= longest:
+            # An epoch's last batch may be short, and is never part of a run.
+            count = 1 << max(min(longest, plan.remaining(position) - 1), 1).bit_length() - 1
+            fresh.append(self._pending(plan, position, count))
+            position, missing = fresh[-1].step.following, missing - count
+        if fresh:
+            self._buffer.extend(fresh, can_wait=to_spare > 0)
 
     def take(
         self, plan: Plan, position: Position, gives_up: GivesUp, most: int | None
@@ -56,7 +67,7 @@ class Window:
         """See `Feed.take`."""
         if self._stream.first is None and not plan.step(position).indices:
             self.learn_layout(plan, position, gives_up)
-        entries = self._entries
+        entries, self._takes_groups = self._entries, most is not None
         if not self._is_at(plan, position) or (
             len(entries) < self._capacity and not entries[0].done
         ):
@@ -135,6 +146,8 @@ class Window:
     def _grouped(self, first: Batch, most: int) -> Batch:
         members, step, entries = [first.arrays], first.step, self._entries
         shapes = [array.shape for array in first.arrays]
+        if sum(array.nbytes for array in first.arrays) > SMALL_BYTES:
+            most = 1
         with self._buffer.lock:
             while len(members) < most and entries and not isinstance(entries[0], PendingRun):
                 arrays = entries[0].plain_arrays()

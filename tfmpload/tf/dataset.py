@@ -88,7 +88,7 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     loader._feed.require(contract)
     loader._feed.start(plan, loader._progress.start, loads=False)
 
-    batches = _batches(loader, spec, groups.group_size(loader, contract))
+    batches = _batches(loader, spec, groups.grouping(loader, contract))
     # Keras needs a known length, or a short first epoch caps all later ones. This reports one
     # and, unlike assert_cardinality, allows the short pass that follows a restore.
     nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
@@ -109,18 +109,18 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     return dataset
 
 
-def _batches(loader: Loader, spec: Any, group_size: int) -> tf.data.Dataset:
+def _batches(loader: Loader, spec: Any, grouping: groups.Grouping) -> tf.data.Dataset:
     # Some versions of TensorFlow never let go of a generator. The dataset owns the loader.
     reference = weakref.ref(loader)
 
     def one_epoch() -> Iterator[Any]:
         if (owned := reference()) is None:
             raise Error("The dataset from make_dataset is gone. Keep it for as long as it is read.")
-        return iter(owned) if group_size == 1 else groups.one_epoch(owned, group_size)
+        return iter(owned) if grouping.most == 1 else groups.one_epoch(owned, grouping.most)
 
-    if group_size == 1:
+    if grouping.most == 1:
         return tf.data.Dataset.from_generator(lambda: Pass(one_epoch), output_signature=spec)
     grouped = tf.data.Dataset.from_generator(
         lambda: Pass(one_epoch), output_signature=groups.spec_of(spec)
     )
-    return groups.stamps_of(loader).ungrouped(grouped)
+    return groups.stamps_of(loader).ungrouped(grouped, grouping.copies)

@@ -1,4 +1,4 @@
-"""Small batches cross into TensorFlow several at a time, because a crossing costs more than one.
+"""Batches cross into TensorFlow several at a time, because each crossing holds up the model.
 
 Python then no longer sees each batch being handed over. So each carries a stamp with the position
 that follows it, which TensorFlow writes to a variable as the batch leaves the group.
@@ -9,23 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
 
+from tfmpload.batches.run import FEWEST_BATCHES, MOST_RUN_BYTES, can_form_runs
+from tfmpload.batches.window import SMALL_BYTES
 from tfmpload.loader import Loader
 from tfmpload.order.plan import Position
 from tfmpload.samples.contract import Contract
-
-try:  # The public `map` passes each call to another thread, which costs what groups save.
-    from tensorflow.python.data.ops.map_op import _MapDataset
-except ImportError:
-    _MapDataset = None
+from tfmpload.tf import stages
 
 # TensorFlow 2.16 crashes when it unbatches a tensor without elements; 2.22 doesn't.
 _UNBATCHES_EMPTY = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
-_MOST_BATCH_BYTES = 1 << 19
 _MOST_GROUP_BYTES = 8 << 20
 _MOST_BATCHES = 256
 _POSITION_BITS = 48  # The bits above them tell one seek from the next.
@@ -33,27 +30,40 @@ _NONE = -1
 _LIMIT = 2**63 - 1
 
 
-def group_size(loader: Loader, contract: Contract) -> int:
-    """The most batches that should cross at once; 1 if they are large or vary in shape."""
-    feed, first = loader._feed, loader._feed.stream.first
-    if (
-        not contract.batch.leaves
-        or _MapDataset is None
-        or (feed.workers.count == 0 and feed.gatherer is None)
-    ):
-        return 1
-    may_be_empty = not feed.recipe.is_rowwise or loader._progress.plan.order.shard_count > 1
+class Grouping(NamedTuple):
+    most: int  # Batches that cross at once.
+    copies: bool = False  # Each is copied out of its group, so that who keeps it keeps no more.
+
+
+def grouping(loader: Loader, contract: Contract) -> Grouping:
+    """Small batches can be stacked into a group. Larger ones must have been loaded as a run."""
+    feed, plan = loader._feed, loader._progress.plan
+    is_inline = feed.workers.count == 0 and feed.gatherer is None
+    if is_inline or (nbytes := _batch_bytes(loader, contract)) is None:
+        return Grouping(1)
+    if nbytes <= SMALL_BYTES:
+        return Grouping(min(_MOST_BATCHES, _MOST_GROUP_BYTES // nbytes), copies=True)
+    most = MOST_RUN_BYTES // nbytes
+    has_runs = most >= FEWEST_BATCHES and can_form_runs(feed.stream, plan, contract.batch)
+    return Grouping(most if has_runs else 1)
+
+
+def _batch_bytes(loader: Loader, contract: Contract) -> int | None:
+    """None if the batches vary in shape, or can't be grouped for another reason."""
+    recipe, first = loader._feed.recipe, loader._feed.stream.first
+    order = loader._progress.plan.order
+    may_be_empty = not recipe.is_rowwise or order.shard_count > 1
     nbytes = 1
     for number, (dtype, shape) in enumerate(contract.batch.leaves):
-        if shape is None or None in shape[1:] or (first is None and not feed.recipe.is_rowwise):
-            return 1
+        if shape is None or None in shape[1:] or (first is None and not recipe.is_rowwise):
+            return None
         if (may_be_empty or 0 in shape) and not _UNBATCHES_EMPTY:
-            return 1
-        rows = loader._progress.plan.order.batch_size
-        if first is not None and not feed.recipe.is_rowwise:
+            return None
+        rows = order.batch_size
+        if first is not None and not recipe.is_rowwise:
             rows = max(rows, *first.leaves[number].shape[:1], 1)
         nbytes += rows * math.prod(shape[1:]) * dtype.itemsize
-    return min(_MOST_BATCHES, _MOST_GROUP_BYTES // nbytes) if nbytes <= _MOST_BATCH_BYTES else 1
+    return nbytes if contract.batch.leaves else None
 
 
 class Stamps:
@@ -86,11 +96,10 @@ class Stamps:
         samples = (position.epoch - self._first_epoch) * self._epoch_length + position.offset
         return self._era_of(generation) + samples % (1 << _POSITION_BITS)
 
-    def ungrouped(self, groups: tf.data.Dataset) -> tf.data.Dataset:
+    def ungrouped(self, groups: tf.data.Dataset, copies: bool) -> tf.data.Dataset:
         latest, era, (running, run_out) = self._latest, self._era, self._counters
 
-        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-        def leave_group(stamp: tf.Tensor, batch: Any) -> Any:
+        def leave_group(stamp: tf.Tensor, *batch: tf.Tensor) -> Any:
             # After a seek, the rest of a group is stale and the pass must end. tf.data ends a
             # stream at OutOfRange, which a counter raises at its limit. A tf.cond would cost
             # more than all the rest of a batch's way.
@@ -101,12 +110,8 @@ class Stamps:
                 tf.raw_ops.AssignVariableOp(resource=latest.handle, value=stamp)
             return batch
 
-        return _MapDataset(
-            groups.unbatch(),
-            leave_group,
-            use_inter_op_parallelism=False,
-            preserve_cardinality=False,
-        )
+        stamped = groups.unbatch() if copies else stages.slices(groups)
+        return stages.inline_map(stamped, leave_group, stamped.element_spec[1])
 
     @staticmethod
     def _era_of(generation: int) -> int:

@@ -23,6 +23,7 @@ from tfmpload.workers.work import Size, Work
 _AMPLE_SECONDS = 1.0
 _AMPLE_BYTES = 256 << 20
 _AMPLE_ENTRIES = 512
+_HEAD_START_SECONDS = 0.005
 
 _open: weakref.WeakSet[Buffer] = weakref.WeakSet()
 _exiting = threading.Event()
@@ -45,7 +46,7 @@ class Buffer:
         self._byte_limit = resources.buffer_bytes()
         self._changed = threading.Condition()
         self._is_awaited = False
-        self._is_hungry = False
+        self._is_hungry = self._holds_back = False
         self._warned_of_tensorflow = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="tfmpload", daemon=True)
@@ -83,11 +84,12 @@ class Buffer:
             workers = () if self.error else self.supervisor.records
             return [self.pool.pid(worker) for worker in workers]
 
-    def extend(self, works: Iterable[Work]) -> None:
+    def extend(self, works: Iterable[Work], *, can_wait: bool = False) -> None:
+        """`can_wait` lets the consumer get its step under way before the workers wake."""
         with self._changed:
             self.window.extend(works)
             if self._is_hungry:
-                self._is_hungry = False
+                self._is_hungry, self._holds_back = False, can_wait
                 self.pool.wake()
 
     def rearrange(self, works: list[Work]) -> None:
@@ -173,6 +175,9 @@ class Buffer:
             self._dispatch()
             is_busy = self.supervisor.is_busy
         events = self.pool.wait(REVIEW_SECONDS if is_busy else None)
+        if self._holds_back:
+            self._holds_back = False
+            time.sleep(_HEAD_START_SECONDS)
         with self._changed:
             for event in events:
                 self.supervisor.handle(event)

@@ -55,7 +55,7 @@ class InlineBuffer:
     def longest_entry(self, capacity: int) -> tuple[float | None, int]:
         return None, 1
 
-    def extend(self, works: Iterable[Work]) -> None:
+    def extend(self, works: Iterable[Work], *, can_wait: bool = False) -> None:
         self.window.extend(works)
 
     def rearrange(self, works: list[Work]) -> None:
