@@ -27,6 +27,16 @@ def as_bytes(batches):
     ]
 
 
+def in_shared_memory(tensor):
+    address = np.asarray(memoryview(tensor)).ctypes.data  # Unlike .numpy(), this makes no copy.
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, permissions = line.split()[:2]
+        start, end = (int(bound, 16) for bound in span.split("-"))
+        if start <= address < end:
+            return permissions.endswith("s")
+    return False
+
+
 def noisy(item):
     return item, np.random.rand(3)
 

@@ -10,12 +10,12 @@ import json
 import os
 import sys
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from optional import needs_torch
+from support import in_shared_memory
 
 import tfmpload
 
@@ -35,16 +35,6 @@ def to_lists(batch):
 
 def read(dataset):
     return [to_lists(batch) for batch in dataset]
-
-
-def in_shared_memory(tensor):
-    address = np.asarray(memoryview(tensor)).ctypes.data  # Unlike .numpy(), this makes no copy.
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        span, permissions = line.split()[:2]
-        start, end = (int(bound, 16) for bound in span.split("-"))
-        if start <= address < end:
-            return permissions.endswith("s")
-    return False
 
 
 # For each kind of sample: its load, its element_spec, and the batch of the items 1 and 2.
@@ -241,6 +231,35 @@ def test_status_is_exact_in_a_plain_loop(shuffled):
     statuses = [shuffled.loader.get_status() for _ in shuffled]
     positions = [(status["epoch"], status["batch_idx"]) for status in statuses]
     assert positions == [(0, 1), (0, 2), (0, 3), (1, 0)]
+
+
+def test_status_is_exact_behind_a_plain_map(shuffled):
+    assert [shuffled.loader.batch_idx for _ in shuffled.map(abs)] == [1, 2, 3, 0]
+
+
+def test_no_autotuner_thread_can_hold_up_the_end_of_an_epoch(shuffled):
+    tuned = shuffled.map(abs, num_parallel_calls=tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+    assert tuned.options().autotune.enabled is False
+    assert sorted(np.concatenate(list(tuned))) == list(range(15))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1], ids=["single", "grouped"])
+def test_a_file_name_that_is_not_utf8_keeps_its_bytes(make_dataset, num_workers):
+    names = [b"caf\xe9.jpg".decode("utf-8", "surrogateescape"), "é", b"\xff\0", "half \ud83d"]
+    batches = iter(make_dataset(names, batch_size=3, num_workers=num_workers))
+    assert to_lists(next(batches)) == [b"caf\xe9.jpg", "é".encode(), b"\xff\0"]
+    with pytest.raises(tf.errors.OpError, match=r"'half .ud83d', with half a surrogate pair"):
+        next(batches)
+
+
+def test_an_older_dataset_never_casts_the_batches_of_a_newer_signature(make_loader):
+    loader = make_loader([1, 2, 300], batch_size=3)
+    older = tfmpload.make_dataset(loader, output_signature=spec(tf.uint8))
+    newer = tfmpload.make_dataset(loader, output_signature=spec(tf.int32))
+    with pytest.raises(tf.errors.OpError, match="another output_signature"):
+        list(older)
+    assert loader.epoch == 0
+    assert read(tfmpload.make_dataset(loader)) == read(newer) == [[1, 2, 300]]
 
 
 def test_the_pass_after_set_status_is_the_rest_of_the_epoch(shuffled, epochs):

@@ -1,9 +1,12 @@
-"""Small batches cross into TensorFlow in groups, and nobody can tell."""
+"""Batches cross into TensorFlow in groups, and nobody can tell."""
+
+import sys
+import time
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import as_bytes, wait_until
+from support import as_bytes, in_shared_memory, wait_until
 
 import tfmpload
 from tfmpload.tf import groups
@@ -97,3 +100,55 @@ def test_a_declared_dtype_holds_for_the_samples_after_one_that_breaks_it(make_lo
     next(iter(loader))  # It now expects int64.
     dataset = tfmpload.make_dataset(loader, output_signature=tf.TensorSpec([None], tf.int32))
     assert np.concatenate(list(dataset)).tolist() == [i for i in range(12) if i != 5]
+
+
+def read_slowly(dataset):
+    """As a model does that the loader is ahead of. Yields each batch, and how far it has read."""
+    stats = dataset.loader.stats
+    for step, batch in enumerate(dataset, start=1):
+        yield batch, stats()["batches"] - step
+        wait_until(lambda: all(work.done for work in dataset.loader._feed.buffer.window.copy()))
+
+
+def larger(width, bad=None):
+    """Options for batches that are too large to be stacked, and too slow for a quick run."""
+
+    def load(item):
+        time.sleep(0.03)  # The buffer holds a second of loading, which must be less than an epoch.
+        assert item != bad
+        return np.full(width, item + np.random.rand(), np.float32), item
+
+    return {"source": range(161), "load": load, "batch_size": 2, "seed": 0, "on_error": "replace"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_larger_batches_cross_in_runs_without_a_copy_and_can_be_kept(make_dataset, make_loader):
+    options = larger(100_000)
+    dataset, twin = make_dataset(**options), make_loader(**options)
+    kept, expected, grouped = [], [], []
+    for batch, ahead in read_slowly(dataset):
+        kept.append(batch), expected.append(twin.get_batch())
+        assert dataset.loader.get_status() == twin.get_status()
+        grouped += [batch] * (ahead > 0)
+    assert as_bytes(map(plain, kept)) == as_bytes(expected)
+    assert len(kept) == 81
+    assert grouped, "No group has formed."
+    assert all(in_shared_memory(image) and not in_shared_memory(label) for image, label in grouped)
+
+
+def test_a_run_of_larger_batches_survives_a_bad_sample_a_seek_and_odd_sizes(
+    make_dataset, make_loader
+):
+    options = larger(99_999, bad=131)
+    dataset, twin = make_dataset(**options), make_loader(**options)
+    expected, seen, sought = list(twin), [], False
+    for batch, ahead in read_slowly(dataset):
+        seen.append(plain(batch))
+        if ahead and not sought:
+            sought = True
+            dataset.loader.set_status(dataset.loader.get_status())
+    assert sought
+    assert len(seen) < len(expected)
+    seen += [plain(batch) for batch, _ in read_slowly(dataset)]
+    assert as_bytes(seen) == as_bytes(expected)
+    assert [error.index for error in dataset.loader.errors] == [131]

@@ -70,6 +70,13 @@ def test_workers_hide_gpus_and_cap_threads_unless_the_user_set_them(make_loader,
     assert make_loader(names, os.getenv, batch_size=3).get_batch().tolist() == ["", "3", "1"]
 
 
+def test_the_users_glibc_tunables_have_the_last_word(make_loader, monkeypatch):
+    theirs = "glibc.cpu.x86_non_temporal_threshold=0x4000000"
+    monkeypatch.setenv("GLIBC_TUNABLES", theirs)
+    [seen] = make_loader(["GLIBC_TUNABLES"], os.getenv, batch_size=1).get_batch()
+    assert seen.split(":")[-1] == theirs
+
+
 def test_workers_give_way_to_the_trainer(make_loader):
     assert make_loader([0], os.nice, batch_size=1).get_batch()[0] == min(os.nice(0) + 5, 19)
 

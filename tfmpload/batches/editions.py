@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfmpload.batches.job import Loaded
-from tfmpload.samples.arrays import aligned_size
-from tfmpload.workers.parcel import Parcel
+from tfmpload.workers.parcel import Parcel, Span
 from tfmpload.workers.protocol import ALL_ROWS, Job, Lane, Region, Slot, Task
 from tfmpload.workers.work import Allocate, Failure
 
@@ -19,17 +18,16 @@ class Edition(NamedTuple):
 
     number: int
     region: Region
-    spans: list[tuple[int, int]]
+    spans: list[Span]
 
 
 def publish(parcel: Parcel, number: int, allocate: Allocate) -> tuple[Edition, Slot] | None:
     """None if the workers share no memory. The slot must be kept while tasks refer to it."""
-    parts, spans, end = [parcel.data, *parcel.buffers], [], 0
-    for part in parts:
-        spans.append((aligned_size(end), end := aligned_size(end) + len(part)))
-    if (slot := allocate(end)) is None:
+    places = parcel.laid_out()
+    spans = [span for _, span in places]
+    if (slot := allocate(spans[-1][1])) is None:
         return None
-    for part, (start, stop) in zip(parts, spans, strict=True):
+    for part, (start, stop) in places:
         slot.memory[start:stop] = np.frombuffer(part, np.uint8)
     return Edition(number, slot.region, spans), slot
 
@@ -50,9 +48,8 @@ class RevisableJob:
         with self._lock:
             if edition is not None and edition.number != self._number:
                 memory = lane.view(edition.region).data
-                data, *buffers = (memory[start:stop] for start, stop in edition.spans)
                 try:
-                    job = Parcel(data, buffers).open()
+                    job = Parcel.lying_in(memory, edition.spans).open()
                     job.setup()
                 except Exception as error:
                     return Loaded(len(task.rows), [], [(ALL_ROWS, Failure.of(error, lane))], {})

@@ -12,7 +12,9 @@ import tensorflow as tf
 from tfmpload.errors import Error
 from tfmpload.loader import Loader
 from tfmpload.order.sampler import Sampler
-from tfmpload.tf import groups, interrupt, signature
+from tfmpload.samples.arrays import TEXT
+from tfmpload.samples.contract import Contract
+from tfmpload.tf import groups, interrupt, signature, stages, text
 from tfmpload.tf.passes import Pass
 from tfmpload.tf.trackable import LoaderState
 
@@ -88,7 +90,7 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     loader._feed.require(contract)
     loader._feed.start(plan, loader._progress.start, loads=False)
 
-    batches = _batches(loader, spec, groups.grouping(loader, contract))
+    batches = _batches(loader, contract, spec)
     # Keras needs a known length, or a short first epoch caps all later ones. This reports one
     # and, unlike assert_cardinality, allows the short pass that follows a restore.
     nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
@@ -109,18 +111,35 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     return dataset
 
 
-def _batches(loader: Loader, spec: Any, grouping: groups.Grouping) -> tf.data.Dataset:
+def _batches(loader: Loader, contract: Contract, spec: Any) -> tf.data.Dataset:
     # Some versions of TensorFlow never let go of a generator. The dataset owns the loader.
-    reference = weakref.ref(loader)
+    reference, grouping = weakref.ref(loader), groups.grouping(loader, contract)
+    has_text = any(leaf.dtype == TEXT for leaf in contract.batch.leaves)
 
     def one_epoch() -> Iterator[Any]:
         if (owned := reference()) is None:
             raise Error("The dataset from make_dataset is gone. Keep it for as long as it is read.")
-        return iter(owned) if grouping.most == 1 else groups.one_epoch(owned, grouping.most)
+        _check_is_current(owned, contract)
+        batches = iter(owned) if grouping.most == 1 else groups.one_epoch(owned, grouping.most)
+        for batch in batches:
+            _check_is_current(owned, contract)
+            yield text.encoded(batch) if has_text else batch
+            del batch  # Its slot may be needed for the next one.
 
     if grouping.most == 1:
-        return tf.data.Dataset.from_generator(lambda: Pass(one_epoch), output_signature=spec)
+        single = tf.data.Dataset.from_generator(lambda: Pass(one_epoch), output_signature=spec)
+        return stages.quick_to_open(single)
     grouped = tf.data.Dataset.from_generator(
         lambda: Pass(one_epoch), output_signature=groups.spec_of(spec)
     )
     return groups.stamps_of(loader).ungrouped(grouped, grouping.copies)
+
+
+def _check_is_current(loader: Loader, contract: Contract) -> None:
+    """`from_generator` would silently cast the batches of another signature."""
+    current = loader._feed.stream.contract
+    if current is not None and current.batch != contract.batch:
+        raise Error(
+            "make_dataset has since been called on this dataset's Loader with another "
+            "output_signature. Read the newer dataset, or give each a Loader of its own."
+        )

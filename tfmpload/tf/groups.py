@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,6 +19,7 @@ from tfmpload.loader import Loader
 from tfmpload.order.plan import Position
 from tfmpload.samples.contract import Contract
 from tfmpload.tf import stages
+from tfmpload.tf.variables import host_variables
 
 # TensorFlow 2.16 crashes when it unbatches a tensor without elements; 2.22 doesn't.
 _UNBATCHES_EMPTY = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
@@ -72,9 +72,7 @@ class Stamps:
     def __init__(self, epoch_length: int) -> None:
         self._epoch_length = epoch_length
         self._generation = self._first_epoch = 0
-        # On a thread of its own, out of reach of a distribution strategy's scope.
-        with ThreadPoolExecutor(1) as thread:
-            self._latest, self._era, *self._counters = thread.map(_variable, (_NONE, 0, 0, _LIMIT))
+        self._latest, self._era, *self._counters = host_variables(tf.int64, _NONE, 0, 0, _LIMIT)
 
     def restart(self, generation: int, epoch: int) -> None:
         self._generation, self._first_epoch = generation, epoch
@@ -110,7 +108,7 @@ class Stamps:
                 tf.raw_ops.AssignVariableOp(resource=latest.handle, value=stamp)
             return batch
 
-        stamped = groups.unbatch() if copies else stages.slices(groups)
+        stamped = stages.quick_to_open(groups.unbatch() if copies else groups.flat_map(_slices))
         return stages.inline_map(stamped, leave_group, stamped.element_spec[1])
 
     @staticmethod
@@ -141,9 +139,10 @@ def spec_of(spec: Any) -> Any:
     return tf.TensorSpec((None,), tf.int64), grouped
 
 
-def _variable(value: int) -> tf.Variable:
-    with tf.device("CPU:0"):
-        return tf.Variable(value, dtype=tf.int64, trainable=False)
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def _slices(*group: Any) -> tf.data.Dataset:
+    """Unlike `unbatch`, this shares the group's memory wherever a batch is aligned."""
+    return tf.data.Dataset.from_tensor_slices(group)
 
 
 def _assign(variable: tf.Variable, value: int) -> None:

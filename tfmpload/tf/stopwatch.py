@@ -8,10 +8,11 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
+
+from tfmpload.tf.variables import host_variables
 
 
 class Stopwatch:
@@ -19,8 +20,7 @@ class Stopwatch:
         self.model = model
         self._eager_seconds = 0.0
         self._is_in_graph = False
-        with ThreadPoolExecutor(1) as thread:  # Out of reach of a distribution strategy's scope.
-            self._graph_seconds = thread.submit(_zero).result()
+        [self._graph_seconds] = host_variables(tf.float64, 0)
 
     @property
     def seconds(self) -> float:
@@ -51,11 +51,6 @@ class Stopwatch:
         with tf.control_dependencies(tensors), tf.device("CPU:0"):
             self._graph_seconds.assign_add(tf.timestamp() - began, read_value=False)
         return batch
-
-
-def _zero() -> tf.Variable:
-    with tf.device("CPU:0"):
-        return tf.Variable(0, dtype=tf.float64, trainable=False)
 
 
 class _TimedIterator(tf.distribute.DistributedIterator):  # type: ignore[misc]

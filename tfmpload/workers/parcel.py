@@ -17,9 +17,11 @@ import numpy as np
 
 from tfmpload.order.draws import torch_generator
 from tfmpload.samples import sequence
-from tfmpload.samples.arrays import Array
+from tfmpload.samples.arrays import Array, aligned_size
 
 SHARED_FROM_BYTES = 1 << 12
+
+Span = tuple[int, int]  # A start and an end.
 
 _CACHED_FUNCTION = type(functools.cache(abs))
 
@@ -32,6 +34,19 @@ class Parcel(NamedTuple):
 
     def open(self) -> Any:
         return pickle.loads(self.data, buffers=self.buffers)
+
+    def laid_out(self) -> list[tuple[bytes | memoryview, Span]]:
+        """Each part with its place in one block of memory, where all are aligned."""
+        places, end = [], 0
+        for part in (self.data, *self.buffers):
+            start = aligned_size(end)
+            places.append((part, (start, end := start + len(part))))
+        return places
+
+    @classmethod
+    def lying_in(cls, memory: memoryview, spans: list[Span]) -> Parcel:
+        data, *buffers = (memory[start:stop] for start, stop in spans)
+        return cls(data, buffers)
 
 
 def pack(value: Any, what: str) -> Parcel:

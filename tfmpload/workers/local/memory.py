@@ -13,7 +13,7 @@ from collections import deque
 
 import numpy as np
 
-from tfmpload.samples.arrays import Array, aligned_size
+from tfmpload.samples.arrays import Array
 from tfmpload.workers.local import forks
 from tfmpload.workers.parcel import Parcel
 from tfmpload.workers.protocol import Region, Slot
@@ -37,8 +37,9 @@ def write_parcel(parcel: Parcel) -> int:
     descriptor = nameless_file("parcel")
     with open(descriptor, "wb", closefd=False) as file:
         spans = []
-        for part in (parcel.data, *parcel.buffers):
-            spans.append((file.seek(aligned_size(file.tell())), len(part)))
+        for part, span in parcel.laid_out():
+            spans.append(span)
+            file.seek(span[0])
             file.write(part)
         table_start = file.tell()
         file.write(pickle.dumps(spans) + table_start.to_bytes(8, "little"))
@@ -49,8 +50,7 @@ def read_parcel(descriptor: int) -> Parcel:
     # Copy-on-write: all workers read the same pages, and one that writes harms no other.
     memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(memory[int.from_bytes(memory[-8:], "little") : -8])
-    data, *buffers = (memory[start : start + size] for start, size in spans)
-    return Parcel(data, buffers)
+    return Parcel.lying_in(memory, spans)
 
 
 class Segments:
