@@ -5,7 +5,7 @@ samples are made, however many of them wait in a buffer.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -58,3 +58,10 @@ def remote(index: int) -> Sample:
     """Wait as for a reply from an object store."""
     time.sleep(REMOTE_SECONDS)
     return np.full(FEATURES, index, np.float32), time.monotonic_ns()
+
+
+def with_cost(load: Callable[[int], Sample], index: int) -> Sample:
+    """Return the sample with the CPU time that it took, in place of the time of day."""
+    start = time.thread_time_ns()
+    value, _ = load(index)
+    return value, time.thread_time_ns() - start

@@ -333,7 +333,7 @@ class TestLateNews:
 
     @pytest.fixture
     def ledger(self):
-        ledger = Ledger()
+        ledger = Ledger(threads=1)
         ledger.compare_clocks(97, 0)  # This reply was slow on its way.
         ledger.compare_clocks(100, 0)
         for task in (1, 2, 3):
@@ -353,6 +353,12 @@ class TestLateNews:
         assert [activity.task for activity in ledger.activities(1)] == [1, 2]
         ledger.report = Report(102, [])
         assert [activity.task for activity in ledger.activities(2)] == [1, 2, 3]
+
+    def test_time_in_the_queue_is_no_reason_to_look_after_a_worker(self, ledger):
+        assert ledger.longest_wait(0.25) == 0.25
+        ledger.compare_clocks(100.25, 0.25)
+        ledger.note_answer(1, 0.25)
+        assert ledger.longest_wait(0.375) == 0.125
 
     def test_a_stopped_worker_shows_no_activity(self, ledger):
         ledger.report = Report(101, [], is_stopped=True)

@@ -45,7 +45,8 @@ def settled_scheduler(seconds_per_row):
 
 
 @pytest.mark.parametrize(
-    ("seconds_per_row", "rows", "messages"), [(1e-5, 2496, 4), (0.003, 8, 4), (1.0, 1, 2)]
+    ("seconds_per_row", "rows", "messages"),
+    [(1e-5, 2496, 4), (0.001, 32, 4), (0.003, 8, 4), (1.0, 1, 2)],
 )
 def test_a_message_holds_as_many_rows_as_fill_its_time(seconds_per_row, rows, messages):
     sent = settled_scheduler(seconds_per_row).assign([Rows(32) for _ in range(500)], None, 0)

@@ -10,8 +10,8 @@ from typing import Any
 from tfmpload.workers.protocol import MESSAGE_SECONDS, Activity, Message, Task
 from tfmpload.workers.work import Allocate, Failure, Work
 
-PATIENCE_SECONDS = 0.5  # After this, rows that are stuck behind a slow one go to other workers.
-_QUEUE_BELOW_SECONDS = 0.2  # A longer message gains nothing from having the next one at hand.
+_PATIENCE_SECONDS = 0.5  # After this, rows that are stuck behind a slow one go to other workers.
+_STRETCH = 1.5  # A message may take so much longer than wanted, if that keeps an entry whole.
 _WHOLE_BELOW_SECONDS = 0.002  # Less than this is not worth splitting.
 
 
@@ -42,6 +42,9 @@ class Scheduler:
     def __init__(self, threads: int, message_seconds: float = MESSAGE_SECONDS) -> None:
         self.threads = threads
         self._wanted_seconds = message_seconds
+        # A longer message gains nothing from having the next one at hand.
+        self._queues_below_seconds = max(0.2, 2 * message_seconds)
+        self._patience_seconds = max(_PATIENCE_SECONDS, 4.5 * message_seconds)
         self.desks: dict[int, Desk] = {}
         self.starts_alone = False  # Nothing runs beside the first task.
         self.seconds_per_row: float | None = None
@@ -57,7 +60,7 @@ class Scheduler:
             desk = self.desks[worker]
             if queue[-1].has_suspect and desk.messages:
                 break
-            message = Message([], now + PATIENCE_SECONDS, desk.messages >= self.threads)
+            message = Message([], now + self._patience_seconds, desk.messages >= self.threads)
             self._fill(desk, message, queue, self._rows_for(desk, window), allocate)
             messages.append((worker, message))
         return messages
@@ -133,7 +136,7 @@ class Scheduler:
         assignment.work.requeue(assignment.task.rows)
 
     def _roomiest(self, now: float) -> int | None:
-        queues = self._seconds_per_message < _QUEUE_BELOW_SECONDS
+        queues = self._seconds_per_message < self._queues_below_seconds
         best, fewest = None, self.threads * (2 if queues else 1)
         for worker, desk in self.desks.items():
             has_free_thread = desk.messages < self.threads
@@ -145,10 +148,13 @@ class Scheduler:
     def _rows_for(self, desk: Desk, window: Sequence[Work]) -> int:
         if self.seconds_per_row is None:
             return 1
+        size, in_time = window[len(window) // 2].size, self._wanted_seconds / self.seconds_per_row
+        if in_time < size <= _STRETCH * in_time:
+            in_time = size
         # Even a window of one batch is enough for every thread to have a message in reserve.
-        share = len(window) * window[len(window) // 2].size / (2 * len(self.desks) * self.threads)
+        share = len(window) * size / (2 * len(self.desks) * self.threads)
         share = max(share, _WHOLE_BELOW_SECONDS / self.seconds_per_row)
-        return max(1, int(min(desk.most_rows, share, self._wanted_seconds / self.seconds_per_row)))
+        return max(1, int(min(desk.most_rows, share, in_time)))
 
     def _fill(
         self, desk: Desk, message: Message, queue: list[Work], rows: int, allocate: Allocate

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmpload.errors import WorkerError
+from tfmpload.workers.environment import copy_tuning, worker_environment
 from tfmpload.workers.local import beacon, forks
 from tfmpload.workers.local.memory import nameless_file
 from tfmpload.workers.local.wire import Channel
@@ -33,53 +34,13 @@ _OWN_GROUP: dict[str, Any] = (
     {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 )
 
-_STREAMED_FROM_BYTES = 512 << 10
-
-_ONE_THREAD = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-    "RAYON_NUM_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
-    "TF_NUM_INTEROP_THREADS",
-)
-
-
-def worker_environment() -> dict[str, str]:
-    """What to set on top of the parent's environment."""
-    defaults = dict.fromkeys(_ONE_THREAD, "1")
-    defaults["PYTHONHASHSEED"] = "0"  # Or `hash(word)` and the order of a set vary by worker.
-    defaults["TF_CPP_MIN_LOG_LEVEL"] = "2"
-    # Or glibc gives each decoded image back to the kernel, and faults its pages in again.
-    defaults["MALLOC_MMAP_THRESHOLD_"] = str(32 << 20)
-    defaults["MALLOC_TRIM_THRESHOLD_"] = str(64 << 20)
-    chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
-    return {**chosen, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-
-
-def _copy_tuning() -> dict[str, str]:
-    """Has glibc write large samples past the caches, which they would only flush anyway.
-
-    An ordinary store first reads the memory that it overwrites, so on an AMD EPYC this doubles
-    the rate. Other processors have not been measured, and are left alone.
-    """
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:
-        if b"AuthenticAMD" in file.read(256):
-            ours = f"glibc.cpu.x86_non_temporal_threshold={_STREAMED_FROM_BYTES}"
-            theirs = os.environ.get("GLIBC_TUNABLES")  # Of two values, the later one counts.
-            return {"GLIBC_TUNABLES": f"{ours}:{theirs}" if theirs else ours}
-    return {}
-
 
 class Launcher:
     """Starts workers in the surroundings that the parent had at first, so that all are alike."""
 
     def __init__(self, parcel: int, arena: int, threads: int) -> None:
         self.shared, self.threads = (parcel, arena), threads
-        self.environment = {**os.environ, **worker_environment(), **_copy_tuning()}
+        self.environment = {**os.environ, **worker_environment(), **copy_tuning()}
         self.folder = os.getcwd()
         # The package may have been found through an import hook, or in another directory.
         self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]

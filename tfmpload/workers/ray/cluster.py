@@ -24,6 +24,14 @@ from tfmpload.workers import buffer, resources
 # With a TPU detected, a node would ask Google's metadata server about it.
 LOCAL_NODE: dict[str, Any] = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
 
+_TUNING = {
+    # Otherwise results are freed once a second, and new ones keep touching fresh pages.
+    "RAY_free_objects_period_milliseconds": "0",
+    # Without the dashboard nobody reads these, and they cost time in every call.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+}
+
 _connecting = threading.Lock()
 
 atexit.register(buffer.close_all)  # Again, so as to come before Ray's own shutdown.
@@ -95,8 +103,8 @@ def _start() -> None:
             ray.init(logging_level=logging.ERROR)
         else:
             cpus = resources.usable_cpus()
-            # Otherwise results are freed once a second, and new ones keep touching fresh pages.
-            with loopback_only(), _environment({"RAY_free_objects_period_milliseconds": "0"}):
+            tuning = {name: os.environ.get(name, value) for name, value in _TUNING.items()}
+            with loopback_only(), _environment(tuning):
                 ray.init("local", num_cpus=cpus, logging_level=logging.ERROR, **LOCAL_NODE)
     except Exception as error:
         raise WorkerError(f"Ray could not start: {error!r}") from error

@@ -23,13 +23,16 @@ class _Sent:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self._is_serial = threads == 1
         self.report = Report(-math.inf, [])
         self._sent: list[_Sent] = []
+        self._heard = -math.inf
         self._clock_leads: deque[float] = deque(maxlen=32)
 
     def compare_clocks(self, theirs: float, ours: float) -> None:
         self._clock_leads.append(theirs - ours)
+        self._heard = ours
 
     def note_sent(self, message: Message, now: float) -> float:
         """Returns the message's deadline on the worker's clock."""
@@ -50,7 +53,10 @@ class Ledger:
         return sent.seconds
 
     def longest_wait(self, now: float) -> float:
-        return now - self._sent[0].at if self._sent else 0.0
+        """The age of its oldest message. With one thread, that one waited for the last answer."""
+        if not self._sent:
+            return 0.0
+        return now - (max(self._sent[0].at, self._heard) if self._is_serial else self._sent[0].at)
 
     def activities(self, now: float) -> list[Activity]:
         """The latest report, put so that the scheduler takes back no row that may yet be loaded."""

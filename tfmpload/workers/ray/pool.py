@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -22,7 +22,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tfmpload.errors import WorkerError
-from tfmpload.workers.local.process import worker_environment
+from tfmpload.workers.environment import copy_tuning, worker_environment
 from tfmpload.workers.parcel import Parcel
 from tfmpload.workers.protocol import (
     Activity,
@@ -71,7 +71,7 @@ class _Node:
 class _Handle:
     actor: Any
     node: _Node
-    ledger: Ledger = field(default_factory=Ledger)
+    ledger: Ledger
     pid: int | None = None
     private_bytes: int = 0
     last_words: tuple[list[Activity], str] | None = None
@@ -88,7 +88,7 @@ class RayPool(WorkerPool):
         self._parcel: Any = ray.put(parts)
         folder = None if context.runtime_env.get("working_dir") else os.getcwd()
         self._surroundings = [*map(str, sys.path)], folder
-        self._runtime_env = {"env_vars": worker_environment()}
+        self._variables = worker_environment()
         self._threads = threads
         self._handles: dict[int, _Handle] = {}
         self._nodes: dict[str, _Node] = {}
@@ -100,9 +100,10 @@ class RayPool(WorkerPool):
     def add(self) -> int:
         self._check_connection()
         worker, node = next(self._ids), self._emptiest_node()
-        options = {"runtime_env": self._runtime_env, "max_concurrency": self._threads}
+        variables = {**self._variables, **(copy_tuning() if node.id == self._home else {})}
+        options = {"runtime_env": {"env_vars": variables}, "max_concurrency": self._threads}
         actor = _Worker.options(**_on(node.id), **options).remote(self._threads)
-        self._handles[worker] = _Handle(actor, node)
+        self._handles[worker] = _Handle(actor, node, Ledger(self._threads))
         pid = node.lookout.adopt.remote(worker, actor.open_beacon.remote())
         started = actor.start.remote(pid, self._parcel, *self._surroundings)
         self._follow(started, partial(self._hear, worker, None))
@@ -265,4 +266,6 @@ class RayPool(WorkerPool):
 
 
 def _on(node: str) -> dict[str, Any]:
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+    place = NodeAffinitySchedulingStrategy(node, soft=False)
+    # An event for each call would cost time, and crowd the user's own tasks out of Ray's records.
+    return {"num_cpus": 0, "scheduling_strategy": place, "enable_task_events": False}

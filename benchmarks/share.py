@@ -1,0 +1,64 @@
+"""Print the share of the cores' time that each loader spends inside `load`.
+
+Where `load` is nearly all the work, rates differ by less than a virtual core's speed varies. This
+share doesn't depend on that speed. It is blind to a loader under which `load` itself runs slower.
+"""
+
+import argparse
+import dataclasses
+import os
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+
+from benchmarks import loads
+from benchmarks.isolation import pin_to_cores, run_isolated
+from benchmarks.loaders import MODULES, ON_REQUEST, import_loader
+from benchmarks.loaders.base import Loader
+from benchmarks.workloads import CORES, DEFAULT_DATA, WORKLOADS, Workload
+
+_WORKLOADS = ("jpeg", "python")
+_WARM_UP_SECONDS = 3
+
+
+def _share(loader: Loader, workload: Workload, seconds: float) -> float:
+    times, spent = [], []
+    with loader.open(workload, **loader.best[workload.name]) as dataset:
+        for _, costs in dataset:
+            times.append(time.monotonic())
+            spent.append(np.sum(costs) / 1e9)
+            if times[-1] > times[0] + _WARM_UP_SECONDS + seconds:
+                break
+    warm = np.array(times) > times[0] + _WARM_UP_SECONDS
+    return float(np.polyfit(np.array(times)[warm] - times[0], np.cumsum(spent)[warm], 1)[0]) / CORES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.share", description=__doc__)
+    usual = [name for name in MODULES if name not in ON_REQUEST]
+    parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
+    parser.add_argument("--loaders", nargs="+", choices=MODULES, default=usual)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8, help="timed in each run")
+    arguments = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    pin_to_cores(CORES)
+    loaders = {name: import_loader(name) for name in arguments.loaders}
+    for name in arguments.workloads:
+        plain = WORKLOADS[name](DEFAULT_DATA)
+        workload = dataclasses.replace(plain, load=partial(loads.with_cost, plain.load))
+        shares: dict[str, list[float]] = {n: [] for n in loaders if name in loaders[n].best}
+        for _ in range(arguments.runs):
+            for each, found in shares.items():
+                measure = partial(_share, loaders[each], workload, arguments.seconds)
+                found.append(run_isolated(measure, arguments.seconds))
+        print(f"\n{name}")
+        for each, found in shares.items():
+            median = statistics.median(found)
+            print(f"  {each:16}{median:7.1%}  ({min(found):.1%} - {max(found):.1%})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
