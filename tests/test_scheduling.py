@@ -138,7 +138,7 @@ def runs(monkeypatch):
             super().__init__(*arguments)
             made.append(range(self.step.first, self.step.following.offset))
 
-    monkeypatch.setattr(run, "_MOST_SECONDS", 1e6)
+    monkeypatch.setattr(run, "_QUICK_SECONDS", 1e6)
     monkeypatch.setattr("tfmpload.workers.buffer._AMPLE_SECONDS", 1e6)
     monkeypatch.setattr(window, "PendingRun", Counted)
     return made
