@@ -50,8 +50,8 @@ _BUSY = [
 LOADER = Loader(
     _open,
     best={
-        "large": {"readers": 3},
-        "jpeg": {"readers": 3},
+        "large": {"readers": 0, "workers": 2, "prefetch": 2},
+        "jpeg": {"readers": 2},
         "tiny": {"readers": 0},
         "python": {"readers": 0, "workers": 2, "prefetch": 2},
         "remote": {"readers": REMOTE_CALLS, "whole_batches": False, "buffer": 128},

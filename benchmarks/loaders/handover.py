@@ -43,10 +43,13 @@ def _from_dlpack(array: Any) -> tf.Tensor:
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
-def finish(dataset: tf.data.Dataset, prefetch: int, threadpool: int = 0) -> tf.data.Dataset:
+def finish(
+    dataset: tf.data.Dataset, prefetch: int, threadpool: int = 0, autotune: bool = False
+) -> tf.data.Dataset:
     """Prefetch exactly `prefetch` batches, with a private pool of `threadpool` threads if given."""
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
+    options.autotune.enabled = autotune  # It costs time for each batch, so tfmpload has it off too.
     if threadpool:
         options.threading.private_threadpool_size = threadpool
     return (dataset.prefetch(prefetch) if prefetch else dataset).with_options(options)

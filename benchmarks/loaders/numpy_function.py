@@ -41,7 +41,7 @@ def open_dataset(
     else:
         indices = tf.data.Dataset.range(workload.size).shuffle(workload.size).repeat()
         dataset = indices.map(call, num_parallel_calls=calls).batch(workload.batch_size)
-    yield finish(dataset, prefetch, threadpool)
+    yield finish(dataset, prefetch, threadpool, autotune=calls == tf.data.AUTOTUNE)
 
 
 _BUSY = [
@@ -55,8 +55,8 @@ _BUSY = [
 LOADER = Loader(
     open_dataset,
     best={
-        "large": {"calls": 2, "prefetch": 0},
-        "jpeg": {"calls": 2, "prefetch": 0},
+        "large": {"calls": 2, "whole_batches": False},
+        "jpeg": {"calls": 3, "threadpool": 4},
         "tiny": {"calls": 0, "prefetch": 0},
         "python": {"calls": 1},
         "remote": {"calls": 4, "threads": REMOTE_CALLS, "threadpool": 8},

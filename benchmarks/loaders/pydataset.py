@@ -44,7 +44,7 @@ _BUSY = [
 LOADER = Loader(
     _open,
     best={
-        "large": {"workers": 3},
+        "large": {"workers": 2, "max_queue_size": 2},
         "jpeg": {"workers": 3},
         "tiny": {"workers": 1},
         "python": {"workers": 3, "use_multiprocessing": True},

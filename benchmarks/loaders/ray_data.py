@@ -64,7 +64,7 @@ def _open(
 _CANDIDATES = grid(
     actors=(False, True), batches_per_task=(8, 40), prefetch_batches=(1, 4), prefetch=(0,)
 )
-_BEST = {"actors": False, "batches_per_task": 40, "prefetch_batches": 1, "prefetch": 0}
+_BEST = {"actors": True, "batches_per_task": 8, "prefetch_batches": 4, "prefetch": 0}
 
 LOADER = Loader(
     _open,

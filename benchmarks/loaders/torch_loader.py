@@ -83,8 +83,8 @@ _SMALL = [
 LOADER = Loader(
     _open,
     best={
-        "large": {"num_workers": 0, "collate": "numpy"},
-        "jpeg": {"num_workers": 2, "collate": "shared", "via": "dlpack"},
+        "large": {"num_workers": 2, "collate": "shared", "via": "signature"},
+        "jpeg": {"num_workers": 2, "collate": "shared", "prefetch": 2},
         "tiny": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "python": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "remote": {"num_workers": 8, "collate": "numpy", "threads": REMOTE_CALLS // 8},
