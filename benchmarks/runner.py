@@ -19,12 +19,8 @@ from benchmarks.workloads import REMOTE_CALLS, Workload
 
 LIMIT = "limit"
 BARE_LOOPS = "bare_loops"
-BARS = (
-    "hand_tuned",
-    "ray_data",
-    BARE_LOOPS,
-    LIMIT,
-)  # Shown for comparison, though they are no peers.
+# Shown for comparison, though they are no peers.
+BARS = ("hand_tuned", "plain_slices", "ray_data", BARE_LOOPS, LIMIT)
 
 
 @dataclass

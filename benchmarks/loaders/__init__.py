@@ -13,6 +13,7 @@ MODULES = {
     "torch": "torch_loader",
     "grain": "grain_loader",
     "tensor_slices": "tensor_slices",
+    "plain_slices": "plain_slices",
     "hand_tuned": "hand_tuned",
     "tfmpload_ray": "ours_on_ray",
     "ray_data": "ray_data",

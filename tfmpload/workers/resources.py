@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -12,6 +13,10 @@ import psutil
 _MOST_GROWTH = 1 << 30
 _DESCRIPTORS_PER_WORKER = 3
 _ROOT = Path("/")
+
+_process = functools.lru_cache(maxsize=1024)(
+    psutil.Process
+)  # Making one costs more than a reading.
 
 
 def usable_cpus() -> int:
@@ -55,7 +60,7 @@ def most_workers() -> int:
 def private_bytes(pid: int) -> int:
     """Memory that is the process's own. USS would count a slot that only it has touched."""
     try:
-        memory = psutil.Process(pid).memory_info()
+        memory = _process(pid).memory_info()
     except psutil.Error:
         return 0
     return int(memory.rss - getattr(memory, "shared", 0))

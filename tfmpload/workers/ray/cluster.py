@@ -30,6 +30,7 @@ _TUNING = {
     # Without the dashboard nobody reads these, and they cost time in every call.
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",  # There is no other node to tell.
 }
 
 _connecting = threading.Lock()
