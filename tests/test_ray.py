@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import ipaddress
 import json
 import os
@@ -20,6 +21,7 @@ from support import as_bytes, first_time, noisy, wait_until
 
 import tfmpload
 from tfmpload.workers.protocol import ALL_ROWS, Activity, Message, Task
+from tfmpload.workers.ray import landing
 from tfmpload.workers.ray.actors import Report
 from tfmpload.workers.ray.cluster import LOCAL_NODE, loopback_only
 from tfmpload.workers.ray.ledger import Ledger
@@ -238,6 +240,28 @@ class TestLocalCluster:
         (lookout,) = descendants("ray::Lookout")
         lookout.kill()
         assert [loader.get_batch() for _ in range(7)] == list(range(1, 8))
+
+    def test_large_batches_stay_in_a_part_of_the_store_and_outlive_ray(
+        self, make_loader, monkeypatch
+    ):
+        def load(item):
+            return np.full(1 << 19, item, np.int32), item
+
+        monkeypatch.setattr("tfmpload.workers.ray.cluster.store_bytes", lambda node: 4 * (21 << 20))
+        options = {"batch_size": 1, "capacity": 2, "num_workers": 1}
+        loader = make_loader(range(30), load, backend="ray", **options)
+        assert sum(1 for _ in loader) == 30
+        kept = list(loader)
+        loader.close()
+        assert 7 << 21 <= sum(landing._lent.values()) <= 10 << 21
+        ray.shutdown()
+        for image, _ in kept:
+            image += 1
+            assert image.ctypes.data % 64 == 0
+        assert [np.unique(image).tolist() for image, _ in kept] == [[i + 1] for i in range(30)]
+        del kept, image, loader
+        gc.collect()
+        assert not landing._lent
 
     def test_shutdown_under_a_loader_is_an_error_and_starts_no_new_cluster(self, make_loader):
         options = {"batch_size": 2, "capacity": 1, "num_workers": 1}

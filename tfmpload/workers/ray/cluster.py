@@ -85,6 +85,12 @@ def cpus_by_node() -> dict[str, float]:
     return {node: count for node, count in cpus.items() if count}
 
 
+def store_bytes(node_id: str) -> int:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call, unused-ignore]
+    found = (node["Resources"] for node in nodes if node["NodeID"] == node_id)
+    return int(next(found, {}).get("object_store_memory", 0))
+
+
 @contextlib.contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
     """`mock.patch.dict` would empty the environment for a moment, under the other threads."""

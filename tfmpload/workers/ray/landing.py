@@ -1,20 +1,45 @@
-"""Copies results out of the object store, which is read-only and must not fill up."""
+"""Turns results in the object store into arrays that are the consumer's to keep and to change."""
 
 from __future__ import annotations
 
-from tfmpload.samples.arrays import Array, aligned_copy, aligned_size
+import ctypes
+import weakref
+
+import numpy as np
+
+from tfmpload.samples.arrays import ALIGNMENT, Array, aligned_copy, aligned_size
 from tfmpload.workers.local.memory import Arena
+
+_LENT_FROM_BYTES = 1 << 20
+
+_lent: dict[int, int] = {}  # The bytes behind each array that lies in the store, of all loaders.
 
 
 class Landing:
-    """Its slots have one size, so that all are reused: fresh pages cost five times the copy."""
+    """Large arrays stay where they are, up to `most_lent` bytes: the store must not fill up.
 
-    def __init__(self) -> None:
+    The rest are copied into slots. Those have one size, so that all are reused: fresh pages cost
+    five times the copy.
+    """
+
+    def __init__(self, most_lent: int) -> None:
         self.window = 0
+        self._most_lent = most_lent
         self._arena = Arena()
         self._slot_bytes = 0
 
-    def copies(self, buffers: list[Array]) -> list[Array]:
+    def arrays(self, buffers: list[Array]) -> list[Array]:
+        whole = sum(buffer.nbytes for buffer in buffers)
+        has_room = sum(_lent.copy().values()) + whole * len(buffers) <= self._most_lent
+        is_aligned = all(buffer.ctypes.data % ALIGNMENT == 0 for buffer in buffers)
+        if whole < _LENT_FROM_BYTES or not has_room or not is_aligned:
+            return self._copies(buffers)
+        return [
+            aligned_copy(buffer) if buffer.nbytes * 16 < whole else _lend(buffer, whole)
+            for buffer in buffers
+        ]
+
+    def _copies(self, buffers: list[Array]) -> list[Array]:
         wanted = sum(aligned_size(buffer.nbytes) for buffer in buffers)
         if wanted > self._slot_bytes:
             self._arena.close()
@@ -34,3 +59,12 @@ class Landing:
 
     def close(self) -> None:
         self._arena.close()
+
+
+def _lend(buffer: Array, pinned_bytes: int) -> Array:
+    """Ray marks its arrays read-only because others may read them too. Nobody else has this one."""
+    memory = (ctypes.c_ubyte * buffer.nbytes).from_address(buffer.ctypes.data)
+    memory.owner = buffer  # type: ignore[attr-defined]
+    _lent[id(memory)] = pinned_bytes
+    weakref.finalize(memory, _lent.pop, id(memory)).atexit = False
+    return np.frombuffer(memory, np.uint8)

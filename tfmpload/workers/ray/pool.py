@@ -95,7 +95,7 @@ class RayPool(WorkerPool):
         self._ids = itertools.count()
         self._news: queue.SimpleQueue[Callable[[], Event | None]] = queue.SimpleQueue()
         self._census: tuple[float, dict[str, float]] = (-math.inf, {})
-        self._landing = Landing()
+        self._landing = Landing(cluster.store_bytes(self._home) // 4)
 
     def add(self) -> int:
         self._check_connection()
@@ -216,7 +216,7 @@ class RayPool(WorkerPool):
             return Ready(worker)
         handle.ledger.compare_clocks(reply.clock, at)
         handle.private_bytes = reply.private_bytes
-        result = pickle.loads(reply.data, buffers=self._landing.copies(reply.buffers))
+        result = pickle.loads(reply.data, buffers=self._landing.arrays(reply.buffers))
         seconds = handle.ledger.note_answer(task, reply.seconds)
         return Replied(worker, [(task, result)], seconds, reply.has_tensorflow)
 
