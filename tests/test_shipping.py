@@ -1,5 +1,6 @@
 """How the user's code and data reach the workers."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -75,6 +76,15 @@ def test_the_users_glibc_tunables_have_the_last_word(make_loader, monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", theirs)
     [seen] = make_loader(["GLIBC_TUNABLES"], os.getenv, batch_size=1).get_batch()
     assert seen.split(":")[-1] == theirs
+
+
+def test_a_finished_task_leaves_no_cycle_for_the_collector(make_loader):
+    def load(item):
+        gc.disable()
+        return gc.collect() if item % 500 == 499 else 0
+
+    unreachable = np.concatenate(list(make_loader(range(2000), load, batch_size=4, num_workers=1)))
+    assert unreachable[999::500].tolist() == [0, 0, 0]
 
 
 def test_workers_give_way_to_the_trainer(make_loader):

@@ -260,8 +260,8 @@ class BatchJob:
         had_torch = "torch" in sys.modules
         return self._settled(attempt(), attempt, had_torch, lane, task.id, row)[1]
 
-    def _sampler(self, task: Task, draws: Draws) -> Callable[[Lane, int, int], tuple[Any, Any]]:
-        """A function from a row and its index to the item, and its sample or a `Failure`.
+    def _sampler(self, task: Task, draws: Draws) -> Callable[..., tuple[Any, Any]]:
+        """A function from a lane, a row and its index to the item, and its sample or a `Failure`.
 
         It runs for every sample, so it looks up nothing that a closure can hold.
         """
@@ -283,7 +283,8 @@ class BatchJob:
                     outcome = item, Failure.of(error, lane, item)
             if not settles:
                 return outcome
-            again = functools.partial(sample_at, lane, row, index, settles=False)
+            # A function that refers to itself would keep its task until a full collection.
+            again = functools.partial(self._sampler(task, draws), lane, row, index, settles=False)
             return self._settled(outcome, again, had_torch, lane, task.id, row)
 
         return sample_at
