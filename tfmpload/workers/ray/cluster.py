@@ -87,8 +87,8 @@ def cpus_by_node() -> dict[str, float]:
 
 def store_bytes(node_id: str) -> int:
     nodes = ray.nodes()  # type: ignore[no-untyped-call, unused-ignore]
-    found = (node["Resources"] for node in nodes if node["NodeID"] == node_id)
-    return int(next(found, {}).get("object_store_memory", 0))
+    own = (node["Resources"] for node in nodes if node["NodeID"] == node_id)
+    return sum(int(offered.get("object_store_memory", 0)) for offered in own)
 
 
 @contextlib.contextmanager

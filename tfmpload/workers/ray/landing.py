@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -63,8 +64,8 @@ class Landing:
 
 def _lend(buffer: Array, pinned_bytes: int) -> Array:
     """Ray marks its arrays read-only because others may read them too. Nobody else has this one."""
-    memory = (ctypes.c_ubyte * buffer.nbytes).from_address(buffer.ctypes.data)
-    memory.owner = buffer  # type: ignore[attr-defined]
+    memory: Any = (ctypes.c_ubyte * buffer.nbytes).from_address(buffer.ctypes.data)
+    memory.owner = buffer
     _lent[id(memory)] = pinned_bytes
     weakref.finalize(memory, _lent.pop, id(memory)).atexit = False
     return np.frombuffer(memory, np.uint8)
