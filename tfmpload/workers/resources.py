@@ -14,9 +14,8 @@ _MOST_GROWTH = 1 << 30
 _DESCRIPTORS_PER_WORKER = 3
 _ROOT = Path("/")
 
-_process = functools.lru_cache(maxsize=1024)(
-    psutil.Process
-)  # Making one costs more than a reading.
+# Making one costs more than a reading.
+_process = functools.lru_cache(maxsize=1024)(psutil.Process)
 
 
 def usable_cpus() -> int:
