@@ -39,9 +39,8 @@ def wait(sample_seconds: float, side: int) -> str:
         num_workers=CORES,
     )
     ready = tf.data.Dataset.from_tensors(next(iter(dataset))).repeat(_STEPS)
-    ready = ready.with_options(
-        dataset.options()
-    )  # Or the autotuner's stalls would raise the floor.
+    # Or the autotuner's stalls would raise the floor.
+    ready = ready.with_options(dataset.options())
     floors, shares = [], []
     for _ in range(_RUNS):
         floors.append(_idle_share(ready, step_seconds))

@@ -61,6 +61,14 @@ class PendingBatch(Work):
         """Whether all of its rows have been written, where they will be read."""
         return len(self._in_slot) == self.size > 0
 
+    @property
+    def fits_in_slot(self) -> bool:
+        """Whether it is wholly in its slot, and that has a layout which the contract allows."""
+        contract = self.stream.contract
+        if self._slot is None or not self.is_in_slot or contract is None:
+            return False
+        return not contract.objection(self._slot[1], batched=False)
+
     def name(self, row: int) -> str:
         if row == ALL_ROWS:
             return f"the batch of samples {short_repr(self._indices)}"
@@ -227,8 +235,7 @@ class PendingBatch(Work):
 
     def _check_rows(self) -> None:
         stream, contract = self.stream, self.stream.contract
-        slot = self._slot if self.is_in_slot and stream.first is not None else None
-        if slot and contract and not contract.objection(slot[1], batched=False):
+        if stream.first is not None and self.fits_in_slot:
             self._reject({}, self.size)
             return
         groups = [(piece.layout, piece.rows) for piece in self._pieces]

@@ -55,13 +55,6 @@ class PendingRun(PendingBatch):
         self._failures: dict[int, Failure] = {}
 
     @property
-    def is_plain(self) -> bool:
-        contract = self.stream.contract
-        if self._slot is None or not self.is_in_slot or contract is None:
-            return False
-        return not contract.objection(self._slot[1], batched=False)
-
-    @property
     def is_used_up(self) -> bool:
         return self.step.position == self.step.following
 

@@ -135,7 +135,7 @@ class Window:
         """The first entry, once nothing more is to be loaded for it."""
         while (pending := cast("PendingBatch | None", self._buffer.front(gives_up))) is not None:
             with self._buffer.lock:
-                if isinstance(pending, PendingRun) and not pending.is_plain:
+                if isinstance(pending, PendingRun) and not pending.fits_in_slot:
                     self._buffer.rearrange([*pending.batches(), *list(self._entries)[1:]])
                     continue
                 pending.check()
