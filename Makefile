@@ -27,8 +27,8 @@ benchmark: $(INSTALLED)-torch $(INSTALLED)-benchmarks
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra of setup.cfg.
-$(INSTALLED)-%: setup.cfg | $(RUN)
+# One stamp for each extra of setup.cfg. Installing also compiles the C file.
+$(INSTALLED)-%: setup.cfg tfmpload/_speedups.c | $(RUN)
 	$(RUN) -m pip install --editable ".[$*]"
 	touch $@
 

@@ -10,12 +10,14 @@ import shutil
 import site
 import subprocess
 import sys
+import sysconfig
 import venv
 import zipfile
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from optional import needs_speedups
 from pages import ROOT, script_of
 
 
@@ -31,9 +33,10 @@ def run(*command, cwd):
 def clone(tmp_path_factory):
     """A repository of the working tree, with a wheel built from its sdist in dist/."""
     folder = tmp_path_factory.mktemp("clone")
+    built = shutil.ignore_patterns("__pycache__", "*.so")
     for path in ROOT.iterdir():
         if path.name in ("benchmarks", "docs", "examples", "tests", "tfmpload"):
-            shutil.copytree(path, folder / path.name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(path, folder / path.name, ignore=built)
         elif path.is_file() and path.name != ".git":
             shutil.copy(path, folder)
     git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.org"]
@@ -44,16 +47,21 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("way", ["whl", "tar.gz", "git"])
-def test_the_quick_start_runs_in_a_fresh_environment(clone, tmp_path, way):
-    home = tmp_path / "venv"
+def install(target, folder):
+    """Returns the new environment's Python, and its site-packages."""
+    home = folder / "venv"
     venv.create(home, symlinks=True)
     python, (packages,) = home / "bin/python", home.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    target = f"git+{clone.as_uri()}" if way == "git" else next(clone.glob(f"dist/*.{way}"))
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
-    run(python, "-m", "pip", "install", "--ignore-installed", *offline, target, cwd=tmp_path)
+    run(python, "-m", "pip", "install", "--ignore-installed", *offline, target, cwd=folder)
+    return python, packages
 
+
+@pytest.mark.parametrize("way", ["whl", "tar.gz", "git"])
+def test_the_quick_start_runs_in_a_fresh_environment(clone, tmp_path, way):
+    target = f"git+{clone.as_uri()}" if way == "git" else next(clone.glob(f"dist/*.{way}"))
+    python, packages = install(target, tmp_path)
     report = """
 where = tfmpload.Loader([0], lambda _: tfmpload.__file__, batch_size=1).get_batch()[0]
 print(int(model.optimizer.iterations), tfmpload.__file__, where, sep="\\n")
@@ -64,10 +72,24 @@ print(int(model.optimizer.iterations), tfmpload.__file__, where, sep="\\n")
     assert Path(in_script) == Path(in_worker) == packages / "tfmpload/__init__.py"
 
 
+def test_it_installs_without_a_compiler_and_gives_the_same_stream(clone, tmp_path, monkeypatch):
+    script = """
+import hashlib, numpy as np, tfmpload
+loader = tfmpload.Loader(range(400), lambda _: np.random.randn(701), batch_size=8, seed=0)
+print(hashlib.sha256(np.concatenate(list(loader))).hexdigest())
+"""
+    monkeypatch.setenv("CC", "false")
+    python, packages = install(next(clone.glob("dist/*.tar.gz")), tmp_path)
+    assert not list(packages.glob("tfmpload/*.so"))
+    assert run(python, "-c", script, cwd=tmp_path) == run(sys.executable, "-c", script, cwd=ROOT)
+
+
+@needs_speedups
 def test_the_wheel_holds_the_whole_package_and_nothing_else(clone):
     with zipfile.ZipFile(next(clone.glob("dist/*.whl"))) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert held == set(run("git", "ls-files", "tfmpload", cwd=clone).split())
+    compiled = "tfmpload/_speedups" + sysconfig.get_config_var("EXT_SUFFIX")
+    assert held == {compiled, *run("git", "ls-files", "tfmpload", cwd=clone).split()}
 
 
 def test_every_library_that_the_package_imports_is_declared():

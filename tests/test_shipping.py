@@ -71,11 +71,10 @@ def test_workers_hide_gpus_and_cap_threads_unless_the_user_set_them(make_loader,
     assert make_loader(names, os.getenv, batch_size=3).get_batch().tolist() == ["", "3", "1"]
 
 
-def test_the_users_glibc_tunables_have_the_last_word(make_loader, monkeypatch):
-    theirs = "glibc.cpu.x86_non_temporal_threshold=0x4000000"
-    monkeypatch.setenv("GLIBC_TUNABLES", theirs)
-    [seen] = make_loader(["GLIBC_TUNABLES"], os.getenv, batch_size=1).get_batch()
-    assert seen.split(":")[-1] == theirs
+def test_workers_leave_glibcs_way_of_copying_alone(make_loader, monkeypatch):
+    """With its streaming threshold lowered, `image.copy()` in `load` takes seven times as long."""
+    monkeypatch.setenv("GLIBC_TUNABLES", "")
+    assert make_loader(["GLIBC_TUNABLES"], os.getenv, batch_size=1).get_batch().tolist() == [""]
 
 
 def test_a_finished_task_leaves_no_cycle_for_the_collector(make_loader):

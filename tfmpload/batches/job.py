@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import functools
-import sys
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfmpload.order.draws import Draws, draws_for
+from tfmpload.batches.attempts import Attempts
 from tfmpload.samples.arrays import Array, Unfit, aligned_copy
 from tfmpload.samples.contract import difference
 from tfmpload.samples.gather import Gatherer
 from tfmpload.samples.layout import Layout, branch_of, flatten
-from tfmpload.samples.writer import quick_writer
+from tfmpload.samples.writer import quick_writer, write_leaves
 from tfmpload.workers.functions import Function, InFile, resolved
 from tfmpload.workers.protocol import ALL_ROWS, Lane, Region, Task
 from tfmpload.workers.work import Failure
-
-_FIRST_PAUSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 10.0
-_UNREAD: Any = object()
 
 
 @dataclass(frozen=True)
@@ -90,16 +83,16 @@ class Loaded(NamedTuple):
 class _Rows:
     """Arrays that samples of one layout are written into."""
 
-    def __init__(self, layout: Layout, arrays: list[Array], declared: Layout | None) -> None:
+    def __init__(
+        self, layout: Layout, arrays: list[Array], declared: Layout | None, is_slot: bool = False
+    ) -> None:
         self.layout, self.arrays = layout, arrays
         # The quick way gives Python's numbers the layout's dtypes, so those must be the right ones.
         is_right = declared is None or difference(layout.tree, declared.tree) is None
-        self.write = quick_writer(layout, arrays) if is_right else lambda sample, row: False
+        write = quick_writer(layout, arrays, is_shared=is_slot)
+        self.write = write if is_right else lambda sample, row: False
+        self.put = functools.partial(write_leaves, arrays, is_shared=is_slot)
         self.rows: list[int] = []
-
-    def put(self, values: list[Array], at: int) -> None:
-        for array, value in zip(self.arrays, values, strict=True):
-            array[at, ...] = value
 
     def piece(self) -> Piece:
         return Piece(self.layout, self.rows, [array[: len(self.rows)] for array in self.arrays])
@@ -108,25 +101,23 @@ class _Rows:
 class BatchJob:
     def __init__(self, recipe: Recipe, faults: Faults, memory: int) -> None:
         self._recipe, self._faults, self._memory = recipe, faults, memory
-        self._source = recipe.source
-        self._load: Function | None = None  # For one item.
-        self._combine: Function | None = None  # For the list of a batch's samples or items.
         self._gatherer: Gatherer | None = None
 
     def setup(self) -> None:
         recipe = self._recipe
         load = None if recipe.load is None else resolved(recipe.load)
         collate = None if recipe.collate is None else resolved(recipe.collate)
-        self._load, self._combine = (None, load) if recipe.load_batches else (load, collate)
+        load, combine = (None, load) if recipe.load_batches else (load, collate)
+        self._attempts = Attempts(recipe.source, load, combine, self._faults.retries)
         self._gatherer = recipe.gatherer()
         if recipe.setup is not None:
             resolved(recipe.setup)()
 
     def run(self, task: Task, lane: Lane) -> Loaded | None:
         run = self._run_rowwise if self._recipe.is_rowwise else self._run_whole
-        return run(task, lane, draws_for(task.body.seed, "sample"))
+        return run(task, lane)
 
-    def _run_rowwise(self, task: Task, lane: Lane, draws: Draws) -> Loaded | None:
+    def _run_rowwise(self, task: Task, lane: Lane) -> Loaded | None:
         request: Request = task.body
         slot = latest = None
         if request.slot is not None:
@@ -138,17 +129,13 @@ class BatchJob:
                     return None
                 self._gatherer.fill([a[first : first + count] for a in arrays], request.indices)
                 return Loaded(count, [], [], {})
-            slot = _Rows(layout, arrays, request.declared)
+            slot = _Rows(layout, arrays, request.declared, is_slot=True)
         loose: dict[Layout, _Rows] = {}
         failures = []
         done = 0
-        begin, task_id, sample_at = lane.begin, task.id, self._sampler(task, draws)
         write = None if slot is None else slot.write
-        for row, index in zip(task.rows, request.indices, strict=True):
-            if not begin(task_id, row):
-                break
+        for row, item, sample in self._attempts.samples(task, lane, task.rows, request.indices):
             done += 1
-            item, sample = sample_at(lane, row, index)
             if write is not None and write(sample, row):
                 continue
             if latest is not None and latest.write(sample, len(latest.rows)):
@@ -176,45 +163,44 @@ class BatchJob:
         texts = {n: a for n, a in enumerate(slot.arrays) if a.dtype.hasobject} if slot else {}
         return Loaded(done, [rows.piece() for rows in loose.values()], failures, texts)
 
-    def _run_whole(self, task: Task, lane: Lane, draws: Draws) -> Loaded | None:
+    def _run_whole(self, task: Task, lane: Lane) -> Loaded | None:
         request: Request = task.body
         if not lane.begin(task.id, task.rows[0]):
             return None
         failures: list[tuple[int, Failure]] = []
         too_large: list[int] = []
-        sample_at = self._sampler(task, draws)
 
-        def load_one(own_lane: Lane, place: int) -> Any:
-            if too_large or (failures and self._faults.on_error == "raise"):
-                return None
-            row = task.rows[place]
-            own_lane.begin(task.id, row)
-            item, sample = sample_at(own_lane, row, request.indices[place])
-            if type(sample) is Failure:
-                failures.append((row, sample))
-            elif place == 0 and 3 * (nbytes := _nbytes(sample) * request.size) > self._memory:
-                too_large.append(nbytes)  # The samples, their batch, and its shared copy.
-            return item, sample
+        def load(own_lane: Lane, places: slice) -> list[tuple[Any, Any]]:
+            rows, indices, pairs = task.rows[places], request.indices[places], []
+            samples = self._attempts.samples(task, own_lane, rows, indices, to_the_end=True)
+            for _ in rows:
+                if too_large or (failures and self._faults.on_error == "raise"):
+                    break
+                row, item, sample = next(samples)
+                pairs.append((item, sample))
+                if type(sample) is Failure:
+                    failures.append((row, sample))
+                elif row == first and 3 * (nbytes := _nbytes(sample) * request.size) > self._memory:
+                    too_large.append(nbytes)  # The samples, their batch, and its shared copy.
+            return pairs
 
-        places = range(len(task.rows))
-        if task.alone or len(places) == 1:
-            pairs = [load_one(lane, place) for place in places]
-        else:
-            pairs = lane.map(load_one, places)
+        count, first = len(task.rows), task.rows[0]
+        parts = [load(lane, slice(count))] if task.alone or count == 1 else lane.spread(load, count)
+        pairs = [pair for part in parts for pair in part]
         if request.singly and not failures and not too_large:
             failures = self._failing_alone(task, lane, [sample for _, sample in pairs])
         if failures or too_large:
-            return Loaded(len(places), [], failures, {}, max(too_large, default=0))
+            return Loaded(count, [], failures, {}, max(too_large, default=0))
         return self._combined(task, lane, pairs)
 
     def _combined(self, task: Task, lane: Lane, pairs: list[tuple[Any, Any]]) -> Loaded:
         request: Request = task.body
         items, samples = map(list, zip(*pairs, strict=True))
-        if self._combine is None:
+        if self._attempts.combine is None:
             row, batch, subject = task.rows[0], samples[0], items[0]
         else:
             row, subject = ALL_ROWS, items
-            batch = self._combine_with_retries(task, lane, row, samples, request.indices)
+            batch = self._attempts.combined(task, lane, row, samples, request.indices)
         if isinstance(batch, Unfit):
             if batch.place is not None:
                 row, subject = task.rows[batch.place], items[batch.place]
@@ -234,84 +220,11 @@ class BatchJob:
     def _failing_alone(self, task: Task, lane: Lane, items: list[Any]) -> list[tuple[int, Failure]]:
         failures = []
         for row, index, item in zip(task.rows, task.body.indices, items, strict=True):
-            outcome = self._combine_with_retries(task, lane, row, [item], [index])
+            outcome = self._attempts.combined(task, lane, row, [item], [index])
             if type(outcome) is Failure:
                 failures.append((row, outcome.about(item)))
         # If several all fail, it is not about the items.
         return [] if len(failures) == len(items) > 1 else failures
-
-    def _combine_with_retries(
-        self, task: Task, lane: Lane, row: int, samples: list[Any], indices: list[int]
-    ) -> Any:
-        request: Request = task.body
-        combine = self._combine
-        assert combine is not None
-
-        def attempt() -> tuple[Any, Any]:
-            draws_for(request.seed, "batch").enter(request.number, indices, request.epoch)
-            try:
-                return None, combine(list(samples))
-            except Unfit as unfit:
-                return None, unfit
-            except BaseException as error:
-                return None, Failure.of(error, lane)
-
-        lane.begin(task.id, row)
-        had_torch = "torch" in sys.modules
-        return self._settled(attempt(), attempt, had_torch, lane, task.id, row)[1]
-
-    def _sampler(self, task: Task, draws: Draws) -> Callable[..., tuple[Any, Any]]:
-        """A function from a lane, a row and its index to the item, and its sample or a `Failure`.
-
-        It runs for every sample, so it looks up nothing that a closure can hold.
-        """
-        source, load, enter, modules = self._source, self._load, draws.enter, sys.modules
-        number, epoch = task.body.number, task.body.epoch
-
-        def sample_at(lane: Lane, row: int, index: int, settles: bool = True) -> tuple[Any, Any]:
-            had_torch, item = "torch" in modules, _UNREAD
-            enter(number + row, index, epoch)
-            try:
-                item = source[index]
-                outcome = item, item if load is None else load(item)
-                if had_torch or "torch" not in modules:
-                    return outcome
-            except BaseException as error:
-                if item is _UNREAD:
-                    outcome = None, Failure.of(error, lane)
-                else:
-                    outcome = item, Failure.of(error, lane, item)
-            if not settles:
-                return outcome
-            # A function that refers to itself would keep its task until a full collection.
-            again = functools.partial(self._sampler(task, draws), lane, row, index, settles=False)
-            return self._settled(outcome, again, had_torch, lane, task.id, row)
-
-        return sample_at
-
-    def _settled(
-        self,
-        outcome: tuple[Any, Any],
-        again: Callable[[], tuple[Any, Any]],
-        had_torch: bool,
-        lane: Lane,
-        task: int,
-        row: int,
-    ) -> tuple[Any, Any]:
-        """The last word on a first attempt."""
-        if not had_torch and "torch" in sys.modules:  # It imported torch, and found it unseeded.
-            lane.begin(task, row)
-            outcome = again()
-        pause = _FIRST_PAUSE_SECONDS
-        for _ in range(self._faults.retries):
-            if type(outcome[1]) is not Failure:
-                break
-            lane.rest()
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            lane.begin(task, row)
-            outcome = again()
-        return outcome
 
 
 def _flat(

@@ -12,6 +12,7 @@ from tfmpload.samples.arrays import aligned_copy, unpinned
 from tfmpload.samples.layout import Layout
 from tfmpload.workers.work import Failure
 
+SMALL_BYTES = 1 << 19  # Copying a batch of this size costs less than handing it over alone.
 FEWEST_BATCHES = 4
 MOST_RUN_BYTES = 32 << 20
 _RUNS_PER_EPOCH = 8
@@ -38,7 +39,8 @@ def run_length(
         return 1
     nbytes = layout.nbytes(size) + 1
     quick = min(most, _QUICK_SECONDS / (seconds_per_row * size), _QUICK_BYTES / nbytes)
-    longest = max(quick, min(unhurried, MOST_RUN_BYTES / nbytes))
+    most_bytes = MOST_RUN_BYTES if nbytes > SMALL_BYTES else _QUICK_BYTES
+    longest = max(quick, min(unhurried, most_bytes / nbytes))
     count = int(min(longest, plan.steps // _RUNS_PER_EPOCH))
     # Powers of two keep the sizes of slots few, so that they are reused.
     return 1 << count.bit_length() - 1 if count >= FEWEST_BATCHES else 1

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from tfmpload.batches.pending import Batch, PendingBatch
-from tfmpload.batches.run import PendingRun, run_length
+from tfmpload.batches.run import SMALL_BYTES, PendingRun, run_length
 from tfmpload.batches.stream import Stream
 from tfmpload.order.plan import Plan, Position
 from tfmpload.samples.arrays import stacked
@@ -18,8 +18,6 @@ from tfmpload.workers.inline import InlineBuffer
 
 AnyBuffer = Buffer | InlineBuffer
 GivesUp = Callable[[], bool]
-
-SMALL_BYTES = 1 << 19  # Copying a batch of this size costs less than handing it over alone.
 
 
 class Window:

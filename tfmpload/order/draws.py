@@ -7,15 +7,17 @@ import functools
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from tfmpload.order.permutation import derive_key
+from tfmpload.order.twister import fill_state, global_twister
 
 _LOW_32 = 0xFFFFFFFF
-_seed_numpy = np.random.seed
 _seed_python = random.seed
 
 
@@ -32,10 +34,11 @@ class _ThreadState(threading.local):
     generator_is_for: object = None
 
 
+@dataclass(slots=True)
 class _ProcessState:
-    seeds_python = True
+    seeds_python: bool = True
     only_sample: tuple[Draws, int, Any, int] | None = None
-    has_one_lane = False
+    has_one_lane: bool = False
 
 
 _thread = _ThreadState()
@@ -47,25 +50,42 @@ class Draws:
 
     def __init__(self, seed: int, purpose: str) -> None:
         self.key = [derive_key(seed, purpose, half) for half in range(2)]
+        self._numpy_key = derive_key(seed, purpose, "numpy")
         self._masks = divmod(derive_key(seed, purpose, "globals"), 1 << 32)
 
     def enter(self, number: int, index: Any, epoch: int) -> None:
         """Makes this the current sample, and seeds the global generators for it."""
-        _thread.sample = _process.only_sample = (self, number, index, epoch)
-        # The fast way to seed these generators takes only 32 bits. Every step below is a
-        # bijection on them, so that 2**32 samples in a row still all get different seeds.
-        first, second = self._masks
-        bits = ((number ^ first) * 0x9E3779B1 + (number >> 32) * 0x7FEB352D) & _LOW_32
-        bits = ((bits ^ bits >> 16) + second) * 0x85EBCA6B & _LOW_32
-        bits ^= bits >> 13
-        _seed_numpy(bits)
-        if _process.seeds_python:
-            self.seed_python(number)
-        if "torch" in sys.modules and (generator := torch_generator()) is not None:
-            generator.manual_seed(bits ^ 0x5BD1E995)  # The same seed would repeat NumPy's bits.
+        for _ in self.entering(number, (0,), (index,), epoch):
+            pass
+
+    def entering(
+        self, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields each row and its index, having entered the sample of number `first + row`."""
+        (memory, install), thread, process = global_twister(), vars(_thread), _process
+        modules, key = sys.modules, self._numpy_key
+        for row, index in zip(rows, indices, strict=True):
+            number = first + row
+            thread["sample"] = process.only_sample = (self, number, index, epoch)
+            fill_state(memory, key, number)
+            install()
+            if process.seeds_python:
+                self.seed_python(number)
+            if "torch" in modules:
+                self._seed_torch(number)
+            yield row, index
 
     def seed_python(self, number: int) -> None:
         _seed_python(number << 64 | self.key[0])
+
+    def _seed_torch(self, number: int) -> None:
+        # It takes only 32 bits. Every step below is a bijection on them, so that 2**32 samples
+        # in a row still all get different seeds.
+        first, second = self._masks
+        bits = ((number ^ first) * 0x9E3779B1 + (number >> 32) * 0x7FEB352D) & _LOW_32
+        bits = ((bits ^ bits >> 16) + second) * 0x85EBCA6B & _LOW_32
+        if (generator := torch_generator()) is not None:
+            generator.manual_seed(bits ^ bits >> 13)
 
 
 @functools.lru_cache(maxsize=16)
@@ -120,6 +140,7 @@ def borrowed_generators() -> Iterator[None]:
     with _borrowing:
         outer = _thread.sample, _thread.generator, _thread.generator_is_for
         python, numpy, torch = random.getstate(), np.random.get_state(False), torch_generator()
+        bit_generator = get_bit_generator()
         torch_state = None if torch is None else torch.get_state()
         if outer[0] is not None:
             _thread.generator = _thread.generator_is_for = None
@@ -130,6 +151,7 @@ def borrowed_generators() -> Iterator[None]:
             if outer[0] is not None:
                 _thread.generator, _thread.generator_is_for = outer[1:]
             random.setstate(python)
+            set_bit_generator(bit_generator)
             np.random.set_state(numpy)
             if torch is not None:
                 torch.set_state(torch_state)

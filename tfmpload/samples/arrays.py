@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,14 @@ TEXT = np.dtype(object)  # NumPy's own string types would cut trailing zero byte
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _STRINGS = (str, bytes, bytearray, os.PathLike)
 _PYTHON_DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float32, "c": np.complex64}
+
+# For memory that this process won't read again: the compiled one writes past the CPU's caches.
+# It copies bytes, so the value must have the row's dtype, and hold no objects.
+set_row: Callable[[Array, int, Array], None]
+try:
+    from tfmpload._speedups import set_row
+except ImportError:
+    set_row = np.ndarray.__setitem__
 
 
 class Unfit(ValueError):

@@ -1,78 +1,121 @@
-"""Writes samples into the rows of a batch. This is the hot path of a worker."""
+"""Writes samples into the rows of a batch. This is the hot path of a worker.
+
+A call for each leaf would cost more than writing a small one. So each layout gets a function of
+its own, put together as text. For an image and a label, its body is:
+
+    if type(v0) is not c0 or len(v0) != 2: return False
+    v1 = v0[c1]
+    if type(v1) is not ndarray or v1.shape != c2 or v1.dtype != c3: return False
+    set_row(a0, row, v1)
+    ...
+
+The text holds only such names and counts. Keys, types and shapes stand behind the names.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tfmpload.samples.arrays import TEXT, Array
+from tfmpload.samples.arrays import TEXT, Array, set_row
 from tfmpload.samples.layout import Layout, Leaf, Node
 
 Write = Callable[[Any, int], bool]
 
+_BULK_BYTES = 1 << 10
 _PYTHON_RANGES: dict[Any, tuple[type, float]] = {
     np.dtype(np.int64): (int, 2**63),
     np.dtype(np.float32): (float, 3.4e38),
     np.dtype(np.bool_): (bool, 2),
 }
 
-
-def quick_writer(layout: Layout, arrays: list[Array]) -> Write:
-    """Returns `write(sample, row)`, which handles the plain cases and says False to the rest.
-
-    After a False the row may be half written, and the sample has to go through `flatten`.
-    """
-    return _writer(layout.tree, iter(arrays))
-
-
-def _writer(node: Node, arrays: Iterator[Array]) -> Write:
-    if isinstance(node, Leaf):
-        target = next(arrays)
-        return _array_writer(target) if node.shape else _scalar_writer(target)
-    kind: Any = node.kind
-    size = len(node.keys)
-    parts = [(key, _writer(child, arrays)) for key, child in zip(node.keys, node.children)]  # noqa: B905
-
-    def write(value: Any, row: int) -> bool:
-        if type(value) is not kind or len(value) != size:
-            return False
+_TEMPLATE = """
+def writer_for(set_row, {arrays}):
+    def write(v0, row):
         try:
-            for key, write_part in parts:
-                if not write_part(value[key], row):
-                    return False
+            {body}
         except KeyError:
             return False
         return True
-
     return write
+"""
 
 
-def _array_writer(target: Array) -> Write:
-    dtype, shape, ndarray = target.dtype, target.shape[1:], np.ndarray
-    if dtype == TEXT:
-        return lambda value, row: False
+def quick_writer(layout: Layout, arrays: list[Array], *, is_shared: bool) -> Write:
+    """Returns `write(sample, row)`, which handles the plain cases and says False to the rest.
 
-    def write(value: Any, row: int) -> bool:
-        if type(value) is ndarray and value.shape == shape and value.dtype == dtype:
-            target[row] = value
-            return True
-        return False
-
-    return write
+    After a False the row may be half written, and the sample has to go through `flatten`.
+    `is_shared` says that another process will read the arrays, and this one won't.
+    """
+    return _compiled(layout)(set_row if is_shared else operator.setitem, *arrays)
 
 
-def _scalar_writer(target: Array) -> Write:
-    dtype = target.dtype
-    exact = (str, bytes) if dtype == TEXT else (dtype.type,) if dtype.kind in "biufc" else ()
-    python, bound = _PYTHON_RANGES.get(dtype, (None, 0))
+def write_leaves(arrays: list[Array], values: list[Array], row: int, *, is_shared: bool) -> None:
+    """The way for a sample that `flatten` has found to be of the arrays' layout."""
+    for array, value in zip(arrays, values, strict=True):
+        if is_shared and _is_bulk(Leaf(value.dtype, value.shape)):
+            set_row(array, row, value)
+        else:
+            array[row, ...] = value
 
-    def write(value: Any, row: int) -> bool:
-        kind = type(value)
-        if kind in exact or (kind is python and -bound < value < bound):
-            target[row] = value
-            return True
-        return False
 
-    return write
+def _is_bulk(leaf: Leaf) -> bool:
+    nbytes = math.prod(leaf.shape) * leaf.dtype.itemsize
+    return bool(leaf.shape) and not leaf.dtype.hasobject and nbytes >= _BULK_BYTES
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(layout: Layout) -> Callable[..., Write]:
+    code = _Code()
+    body = f"\n{' ' * 12}".join(code.lines(layout.tree, "v0"))
+    arrays = ", ".join(f"a{number}" for number in range(len(layout.leaves)))
+    text = _TEMPLATE.format(arrays=arrays, body=body)
+    names = {"ndarray": np.ndarray, **code.constants}
+    exec(compile(text, "<tfmpload writer>", "exec"), names)
+    return names["writer_for"]  # type: ignore[no-any-return]
+
+
+class _Code:
+    def __init__(self) -> None:
+        self.constants: dict[str, Any] = {}
+        self._values, self._arrays = itertools.count(1), itertools.count()
+
+    def lines(self, node: Node, value: str) -> Iterator[str]:
+        if isinstance(node, Leaf):
+            yield f"if {self._misfit(node, value)}: return False"
+            array = f"a{next(self._arrays)}"
+            yield f"set_row({array}, row, {value})" if _is_bulk(node) else f"{array}[row] = {value}"
+            return
+        kind, size = self._name(node.kind), len(node.keys)
+        yield f"if type({value}) is not {kind} or len({value}) != {size}: return False"
+        for key, child in zip(node.keys, node.children, strict=True):
+            part = f"v{next(self._values)}"
+            yield f"{part} = {value}[{self._name(key)}]"
+            yield from self.lines(child, part)
+
+    def _misfit(self, leaf: Leaf, value: str) -> str:
+        dtype, shape = leaf
+        name, kind = self._name, f"type({value})"
+        if shape and dtype == TEXT:
+            return "True"
+        if shape:
+            checks = f"{value}.shape != {name(shape)} or {value}.dtype != {name(dtype)}"
+            return f"{kind} is not ndarray or {checks}"
+        exact = (str, bytes) if dtype == TEXT else (dtype.type,) if dtype.kind in "biufc" else ()
+        misfit = f"{kind} not in {name(exact)}"
+        if dtype not in _PYTHON_RANGES:
+            return misfit
+        python, bound = _PYTHON_RANGES[dtype]
+        in_range = f"{name(-bound)} < {value} < {name(bound)}"
+        return f"not ({kind} is {name(python)} and {in_range}) and {misfit}"
+
+    def _name(self, constant: Any) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants[name] = constant
+        return name

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import tensorflow as tf
 
-from tfmpload.batches.run import FEWEST_BATCHES, MOST_RUN_BYTES, can_form_runs
-from tfmpload.batches.window import SMALL_BYTES
+from tfmpload.batches.run import FEWEST_BATCHES, MOST_RUN_BYTES, SMALL_BYTES, can_form_runs
 from tfmpload.loader import Loader
 from tfmpload.order.plan import Position
 from tfmpload.samples.contract import Contract

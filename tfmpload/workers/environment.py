@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-
-_STREAMED_FROM_BYTES = 512 << 10
 
 _ONE_THREAD = (
     "OMP_NUM_THREADS",
@@ -30,17 +27,3 @@ def worker_environment() -> dict[str, str]:
     defaults["MALLOC_TRIM_THRESHOLD_"] = str(64 << 20)
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     return {**chosen, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-
-
-def copy_tuning() -> dict[str, str]:
-    """Has glibc write large samples past the caches, which they would only flush anyway.
-
-    An ordinary store first reads the memory that it overwrites, so on an AMD EPYC this doubles
-    the rate. Other processors have not been measured, and are left alone.
-    """
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:
-        if b"AuthenticAMD" in file.read(256):
-            ours = f"glibc.cpu.x86_non_temporal_threshold={_STREAMED_FROM_BYTES}"
-            theirs = os.environ.get("GLIBC_TUNABLES")  # Of two values, the later one counts.
-            return {"GLIBC_TUNABLES": f"{ours}:{theirs}" if theirs else ours}
-    return {}

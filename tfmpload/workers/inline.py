@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfmpload.errors import WorkerError
@@ -28,8 +28,8 @@ class CallerLane:
     def view(self, region: Region, *, fills: bool = False) -> Array:
         raise LookupError("This lane shares no memory, so no task of it can have a slot.")
 
-    def map(self, function: Callable[[Any, int], Any], values: Sequence[int]) -> list[Any]:
-        return [function(self, value) for value in values]
+    def spread(self, function: Callable[[Any, slice], Any], count: int) -> list[Any]:
+        return [function(self, slice(count))]
 
 
 class InlineBuffer:

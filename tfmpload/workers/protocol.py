@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -63,8 +63,8 @@ class Lane(Protocol):
     def view(self, region: Region, *, fills: bool = False) -> Array:
         """The memory of a slot. `fills` says that much of it is about to be written."""
 
-    def map(self, function: Callable[[Lane, int], Any], values: Sequence[int]) -> list[Any]:
-        """Calls the function with a lane and each value, on all of the worker's threads."""
+    def spread(self, function: Callable[[Lane, slice], Any], count: int) -> list[Any]:
+        """Calls the function with a lane and each part of `range(count)`, on all threads."""
 
 
 class Job(Protocol):

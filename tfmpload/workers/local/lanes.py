@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any
@@ -51,20 +51,20 @@ class BeaconLane:
             segments.prefault(region)
         return memory
 
-    def map(self, function: Callable[[Any, int], Any], values: Sequence[int]) -> list[Any]:
+    def spread(self, function: Callable[[Any, slice], Any], count: int) -> list[Any]:
         lanes = self._lanes
         if lanes.row_threads is None:
-            return [function(self, value) for value in values]
+            return [function(self, slice(count))]
 
-        def on_own_lane(value: int) -> Any:
+        def on_own_lane(place: int) -> Any:
             lane = lanes.own()
             try:
-                return function(lane, value)
+                return function(lane, slice(place, place + 1))
             finally:
                 lane.clear()
 
         self.rest()
-        return list(lanes.row_threads.map(on_own_lane, values))
+        return list(lanes.row_threads.map(on_own_lane, range(count)))
 
 
 class Lanes:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmpload.errors import WorkerError
-from tfmpload.workers.environment import copy_tuning, worker_environment
+from tfmpload.workers.environment import worker_environment
 from tfmpload.workers.local import beacon, forks
 from tfmpload.workers.local.memory import nameless_file
 from tfmpload.workers.local.wire import Channel
@@ -40,7 +40,7 @@ class Launcher:
 
     def __init__(self, parcel: int, arena: int, threads: int) -> None:
         self.shared, self.threads = (parcel, arena), threads
-        self.environment = {**os.environ, **worker_environment(), **copy_tuning()}
+        self.environment = {**os.environ, **worker_environment()}
         self.folder = os.getcwd()
         # The package may have been found through an import hook, or in another directory.
         self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from tfmpload.samples.arrays import Array, aligned_size, unpinned
+from tfmpload.samples.arrays import Array, aligned_size, set_row, unpinned
 
 _HEADER = 8
 _READ_BYTES = 1 << 16
@@ -100,7 +100,7 @@ def _encode(dumps: Any, value: Any, memory: Array | None) -> Encoded:
         wanted = aligned_size(end)
         if memory is None or end > len(memory):
             return True
-        memory[start:end] = np.frombuffer(raw, np.uint8)
+        set_row(memory[None, start:end], 0, np.frombuffer(raw, np.uint8))
         spans.append((start, end))
         return False
 

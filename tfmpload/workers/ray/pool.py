@@ -22,7 +22,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tfmpload.errors import WorkerError
-from tfmpload.workers.environment import copy_tuning, worker_environment
+from tfmpload.workers.environment import worker_environment
 from tfmpload.workers.parcel import Parcel
 from tfmpload.workers.protocol import (
     Activity,
@@ -100,8 +100,7 @@ class RayPool(WorkerPool):
     def add(self) -> int:
         self._check_connection()
         worker, node = next(self._ids), self._emptiest_node()
-        variables = {**self._variables, **(copy_tuning() if node.id == self._home else {})}
-        options = {"runtime_env": {"env_vars": variables}, "max_concurrency": self._threads}
+        options = {"runtime_env": {"env_vars": self._variables}, "max_concurrency": self._threads}
         actor = _Worker.options(**_on(node.id), **options).remote(self._threads)
         self._handles[worker] = _Handle(actor, node, Ledger(self._threads))
         pid = node.lookout.adopt.remote(worker, actor.open_beacon.remote())

@@ -1,0 +1,5 @@
+"""Builds the optional compiled module. All other settings are in setup.cfg."""
+
+from setuptools import Extension, setup
+
+setup(ext_modules=[Extension("tfmpload._speedups", ["tfmpload/_speedups.c"], optional=True)])
