@@ -12,6 +12,12 @@
 #define CACHE_LINE 64
 #define WITHOUT_GIL_FROM (64 << 10)
 
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define ALSO_FOR_AVX2 __attribute__((target_clones("avx2", "default")))
+#else
+#define ALSO_FOR_AVX2
+#endif
+
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
 
@@ -78,6 +84,18 @@ static PyObject *set_row(PyObject *module, PyObject *const *args, Py_ssize_t cou
     return PyObject_SetItem(args[0], args[1], args[2]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+/* The same as `hashed` in order/permutation.py. */
+ALSO_FOR_AVX2 static void hash_words(char *words, uint64_t key, uint64_t number) {
+    const uint64_t step = 0x9E3779B97F4A7C15;
+    uint64_t counter = number * (TWISTER_WORDS / 2) * step + key;
+    for (size_t place = 0; place < TWISTER_WORDS / 2; place++, counter += step) {
+        uint64_t bits = (counter ^ counter >> 30) * 0xBF58476D1CE4E5B9;
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+        bits ^= bits >> 31;
+        memcpy(words + 8 * place, &bits, 8);
+    }
+}
+
 static PyObject *fill_state(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (count != 3) {
         return PyErr_Format(PyExc_TypeError, "fill_state takes memory, key and number.");
@@ -92,17 +110,8 @@ static PyObject *fill_state(PyObject *module, PyObject *const *args, Py_ssize_t 
         PyBuffer_Release(&state);
         return PyErr_Format(PyExc_ValueError, "A state is %d words.", TWISTER_WORDS + 1);
     }
-    /* The same as `hashed` in order/permutation.py. */
-    const uint64_t step = 0x9E3779B97F4A7C15;
-    uint64_t counter = number * (TWISTER_WORDS / 2) * step + key;
-    char *words = state.buf;
-    for (int place = 0; place < TWISTER_WORDS / 2; place++, counter += step) {
-        uint64_t bits = (counter ^ counter >> 30) * 0xBF58476D1CE4E5B9;
-        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
-        bits ^= bits >> 31;
-        memcpy(words + 8 * place, &bits, 8);
-    }
-    memset(words + 4 * TWISTER_WORDS, 0, 4);
+    hash_words(state.buf, key, number);
+    memset((char *)state.buf + 4 * TWISTER_WORDS, 0, 4);
     PyBuffer_Release(&state);
     Py_RETURN_NONE;
 }

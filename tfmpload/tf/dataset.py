@@ -127,11 +127,8 @@ def _batches(loader: Loader, contract: Contract, spec: Any) -> tf.data.Dataset:
             del batch  # Its slot may be needed for the next one.
 
     if grouping.most == 1:
-        single = tf.data.Dataset.from_generator(lambda: Pass(one_epoch), output_signature=spec)
-        return stages.quick_to_open(single)
-    grouped = tf.data.Dataset.from_generator(
-        lambda: Pass(one_epoch), output_signature=groups.spec_of(spec)
-    )
+        return stages.quick_to_open(stages.generated(lambda: Pass(one_epoch), spec))
+    grouped = stages.generated(lambda: Pass(one_epoch), groups.spec_of(spec))
     return groups.stamps_of(loader).ungrouped(grouped, grouping.copies)
 
 
