@@ -10,7 +10,7 @@
 
 #define TWISTER_WORDS 624
 #define CACHE_LINE 64
-#define WITHOUT_GIL_FROM (64 << 10)
+#define WITHOUT_GIL_FROM (2 << 20) /* A shorter copy is over before another thread could start. */
 
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define ALSO_FOR_AVX2 __attribute__((target_clones("avx2", "default")))
