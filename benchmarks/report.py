@@ -5,6 +5,7 @@ import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.runner import BARS, LIMIT, Result
@@ -27,6 +28,7 @@ def environment(cores: int) -> dict[str, str]:
     for package in _PACKAGES:
         for distribution in metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
+    found["tfmpload's compiled module"] = "built" if find_spec("tfmpload._speedups") else "missing"
     return found
 
 

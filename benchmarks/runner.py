@@ -54,7 +54,7 @@ def compare(
         trials.append((Result(BARE_LOOPS), partial(_bare_loops, workload, cores)))
     if workload.load is not None:
         trials.append((Result(LIMIT), partial(_limit, workload, cores)))
-    return _interleave(trials, runs, seconds)
+    return interleave(trials, runs, seconds)
 
 
 def tune(
@@ -65,7 +65,7 @@ def tune(
     for name, loader in loaders.items():
         candidates = loader.candidates.get(workload.name, ())
         trials = [_trial(name, loader, workload, settings) for settings in candidates]
-        measured = _interleave(trials, runs, seconds)
+        measured = interleave(trials, runs, seconds)
         results += sorted(measured, key=lambda result: -result.median if result.rates else 0)
     return results
 
@@ -78,7 +78,7 @@ def _trial(name: str, loader: Loader, workload: Workload, settings: Settings) ->
     return Result(name, settings, loader.is_peer), measure
 
 
-def _interleave(trials: list[Trial], runs: int, seconds: float) -> list[Result]:
+def interleave(trials: list[Trial], runs: int, seconds: float) -> list[Result]:
     """Take turns, starting one later in each round, so that a slow spell falls on all alike."""
     for run in range(runs):
         for turn in range(len(trials)):

@@ -7,16 +7,16 @@ share doesn't depend on that speed. It is blind to a loader under which `load` i
 import argparse
 import dataclasses
 import os
-import statistics
 import time
 from functools import partial
 
 import numpy as np
 
 from benchmarks import loads
-from benchmarks.isolation import pin_to_cores, run_isolated
+from benchmarks.isolation import pin_to_cores
 from benchmarks.loaders import MODULES, ON_REQUEST, import_loader
 from benchmarks.loaders.base import Loader
+from benchmarks.runner import Result, Trial, interleave
 from benchmarks.workloads import CORES, DEFAULT_DATA, WORKLOADS, Workload
 
 _WORKLOADS = ("jpeg", "python")
@@ -49,15 +49,16 @@ def main() -> None:
     for name in arguments.workloads:
         plain = WORKLOADS[name](DEFAULT_DATA)
         workload = dataclasses.replace(plain, load=partial(loads.with_cost, plain.load))
-        shares: dict[str, list[float]] = {n: [] for n in loaders if name in loaders[n].best}
-        for _ in range(arguments.runs):
-            for each, found in shares.items():
-                measure = partial(_share, loaders[each], workload, arguments.seconds)
-                found.append(run_isolated(measure, arguments.seconds))
+        trials: list[Trial] = [
+            (Result(each), partial(_share, loader, workload))
+            for each, loader in loaders.items()
+            if name in loader.best
+        ]
         print(f"\n{name}")
-        for each, found in shares.items():
-            median = statistics.median(found)
-            print(f"  {each:16}{median:7.1%}  ({min(found):.1%} - {max(found):.1%})", flush=True)
+        for row in interleave(trials, arguments.runs, arguments.seconds):
+            if row.rates:
+                spread = f"{min(row.rates):.1%} - {max(row.rates):.1%}"
+                print(f"  {row.name:16}{row.median:7.1%}  ({spread})", flush=True)
 
 
 if __name__ == "__main__":

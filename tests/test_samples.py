@@ -157,6 +157,14 @@ def test_infinity_and_nan_are_floats_like_any_other(make_loader):
     assert np.array_equal(batch, np.float32([1, np.inf, np.nan]), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "lists", [[[1], []], [[], [1]], [[1], [2], [], []], [[], [], [1], [2]], [["a"], []]]
+)
+def test_the_error_for_an_empty_list_among_others_names_the_way_out(make_loader, lists):
+    with pytest.raises(tfmpload.SampleError, match=r"An empty list counts as float32.*Pad"):
+        list(make_loader(lists, batch_size=2, num_workers=0))
+
+
 def test_a_dtype_may_not_change_between_batches(make_loader):
     def load(items):
         return np.array(items, np.int32 if items[0] == 4 else np.int64)

@@ -89,9 +89,13 @@ def aligned_size(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
+def is_small_part(array: Array, block_bytes: int) -> bool:
+    """Such a part is copied out of its block: who keeps the labels must not keep the images."""
+    return array.nbytes * 16 < block_bytes
+
+
 def unpinned(array: Array, block_bytes: int) -> Array:
-    """Copies a small part out of a large block: who keeps the labels must not keep the images."""
-    return aligned_copy(array) if array.nbytes * 16 < block_bytes else array
+    return aligned_copy(array) if is_small_part(array, block_bytes) else array
 
 
 def _string(value: Any) -> str | bytes:

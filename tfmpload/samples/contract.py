@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 from tfmpload.samples.arrays import TEXT
 from tfmpload.samples.layout import Layout, Leaf, Node, child_name
 
+_EMPTY_HINT = (
+    " An empty list counts as float32: give it a dtype, as in np.array([], int), or pass "
+    "collate=tfmpload.Pad() for lists of unequal length."
+)
+
 
 class Difference(NamedTuple):
     aspect: str  # "structure", "dtype" or "shape"
     name: str
     found: str
     expected: str
+    hint: str = ""
 
     def __str__(self) -> str:
         return f"has {self.name + ' ' if self.name else ''}{self.aspect} {self.found}"
@@ -56,7 +62,7 @@ def unlike_the_others(found: Difference) -> str:
     padding = ", or pad them in collate" if found.aspect == "shape" else ""
     return (
         f"{found}; the others have {found.expected}.\n"
-        f"Return one {found.aspect} from load(){padding}."
+        f"Return one {found.aspect} from load(){padding}.{found.hint}"
     )
 
 
@@ -64,7 +70,8 @@ def difference(found: Node, expected: Node, name: str = "") -> Difference | None
     """The first place where `found` is not what is `expected`."""
     if isinstance(found, Leaf) and isinstance(expected, Leaf):
         if found.dtype != expected.dtype:
-            return Difference("dtype", name, _dtype(found), _dtype(expected))
+            hint = _EMPTY_HINT if _may_be_from_empty_list(found, expected) else ""
+            return Difference("dtype", name, _dtype(found), _dtype(expected), hint)
         if not _shape_fits(found.shape, expected.shape):
             return Difference("shape", name, str(found.shape), str(expected.shape))
         return None
@@ -78,6 +85,11 @@ def difference(found: Node, expected: Node, name: str = "") -> Difference | None
         if inner := difference(child, wanted, child_name(name, found.kind, key)):
             return inner
     return None
+
+
+def _may_be_from_empty_list(found: Leaf, expected: Leaf) -> bool:
+    leaves = (found, expected) if len(found.shape or ()) == 1 else ()
+    return any(leaf.dtype == "float32" and leaf.shape in (None, (0,)) for leaf in leaves)
 
 
 def _shape_fits(shape: Any, expected: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.samples.arrays import ALIGNMENT, Array, aligned_copy, aligned_size
+from tfmpload.samples.arrays import ALIGNMENT, Array, aligned_copy, aligned_size, is_small_part
 from tfmpload.workers.local.memory import Arena
 
 _LENT_FROM_BYTES = 1 << 20
@@ -36,7 +36,7 @@ class Landing:
         if whole < _LENT_FROM_BYTES or not has_room or not is_aligned:
             return self._copies(buffers)
         return [
-            aligned_copy(buffer) if buffer.nbytes * 16 < whole else _lend(buffer, whole)
+            aligned_copy(buffer) if is_small_part(buffer, whole) else _lend(buffer, whole)
             for buffer in buffers
         ]
 
@@ -48,7 +48,7 @@ class Landing:
         self._arena.window = self.window
         copies, rest = [], None
         for buffer in buffers:
-            if buffer.nbytes * 16 < self._slot_bytes:  # Who keeps it must not keep a whole slot.
+            if is_small_part(buffer, self._slot_bytes):
                 copies.append(aligned_copy(buffer))
                 continue
             if rest is None:
