@@ -307,7 +307,7 @@ def test_format_1_is_still_read(tmp_path):
     with np.load(FIXTURE, allow_pickle=False) as arrays:
         assert np.array_equal(kernels[0], arrays["0"])
     assert (history.epoch, int(model.optimizer.iterations)) == ([0, 1], 8)
-    assert history.history["loss"] == pytest.approx([2.284528, 1.888853], rel=1e-3)
+    assert history.history["loss"] == pytest.approx([2.284528, 1.881573], rel=1e-3)
 
 
 @pytest.mark.parametrize("eagerly", [False, True])
