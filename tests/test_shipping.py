@@ -137,7 +137,11 @@ def test_items_of_a_long_list_arrive_as_they_are(make_loader, item):
     [
         ("del os.killpg, os.register_at_fork, select.poll, signal.SIGUSR2", "process groups"),
         ("sys.frozen = True", "a Python interpreter"),
-        ("del os.memfd_create; tempfile.tempdir = '/no/such/folder'", "shared memory"),
+        (
+            "from tfmpload.workers.local import memory; memory._memfd_create = None; "
+            "tempfile.tempdir = '/no/such/folder'",
+            "shared memory",
+        ),
     ],
 )
 def test_a_system_that_cant_have_workers_says_so_and_works_without(run_script, lack, words):
@@ -157,8 +161,23 @@ def test_a_system_that_cant_have_workers_says_so_and_works_without(run_script, l
     assert result.stdout.endswith("num_workers=0 to load in this process.\n[0 1]\n")
 
 
-def test_temporary_files_stand_in_for_memfd(make_loader, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_slots_stay_off_the_disk_where_python_has_no_memfd_create(run_script):
+    result = run_script("""
+        import os, pathlib
+        vars(os).pop("memfd_create", None)  # As in conda's builds.
+        import tfmpload
+
+        loader = tfmpload.Loader(range(40), batch_size=2, num_workers=1)
+        list(loader)
+        print(pathlib.Path("/proc/self/maps").read_text())
+    """)
+    assert "memfd:tfmpload-slots" in result.stdout
+
+
+@pytest.mark.parametrize("memfd_create", [None, lambda *_: -1], ids=["missing", "refused"])
+def test_temporary_files_stand_in_for_memfd(make_loader, monkeypatch, memfd_create):
+    monkeypatch.setattr("tfmpload.workers.local.memory._memfd_create", memfd_create)
     batches = list(make_loader(range(40), lambda i: np.full(10**4, i), batch_size=4))
     assert np.concatenate(batches)[:, -1].tolist() == list(range(40))
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import pickle
+import sys
 import tempfile
 import threading
 import weakref
@@ -20,14 +22,21 @@ from tfmpload.workers.protocol import Region, Slot
 
 _FIRST_SEGMENT = 64 << 20
 _MADV_POPULATE_READ = 22
+_MFD_CLOEXEC = 1
 _SPARE_SLOTS = 8
 _SPARE_BYTES = 256 << 20
 
+# Conda's Python has no `os.memfd_create`, and a temporary file would be written to the disk.
+_memfd_create = getattr(
+    ctypes.CDLL(None) if sys.platform == "linux" else None, "memfd_create", None
+)
+
 
 def nameless_file(label: str) -> int:
-    if hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError):
-            return os.memfd_create(f"tfmpload-{label}")
+    if _memfd_create is not None:
+        descriptor: int = _memfd_create(f"tfmpload-{label}".encode(), _MFD_CLOEXEC)
+        if descriptor >= 0:
+            return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
