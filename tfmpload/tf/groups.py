@@ -2,6 +2,7 @@
 
 Python then no longer sees each batch being handed over. So each carries a stamp with the position
 that follows it, which TensorFlow writes to a variable as the batch leaves the group.
+Each also carries a flag, which a seek clears, to end the pass in the middle of a group.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import tensorflow as tf
 from tfmpload.batches.run import FEWEST_BATCHES, MOST_RUN_BYTES, SMALL_BYTES, can_form_runs
 from tfmpload.loader import Loader
 from tfmpload.order.plan import Position
+from tfmpload.samples.arrays import Array, aligned_empty
 from tfmpload.samples.contract import Contract
 from tfmpload.tf import stages
 from tfmpload.tf.variables import host_variables
@@ -26,7 +28,6 @@ _MOST_GROUP_BYTES = 8 << 20
 _MOST_BATCHES = 256
 _POSITION_BITS = 48  # The bits above them tell one seek from the next.
 _NONE = -1
-_LIMIT = 2**63 - 1
 
 
 class Grouping(NamedTuple):
@@ -71,15 +72,18 @@ class Stamps:
     def __init__(self, epoch_length: int) -> None:
         self._epoch_length = epoch_length
         self._generation = self._first_epoch = 0
-        self._latest, self._era, *self._counters = host_variables(tf.int64, _NONE, 0, 0, _LIMIT)
+        [self._latest] = host_variables(tf.int64, _NONE)
+        self._flags = 0, _flags(True)
 
     def restart(self, generation: int, epoch: int) -> None:
         self._generation, self._first_epoch = generation, epoch
-        _assign(self._era, self._era_of(generation))
+        (_, stale), self._flags = self._flags, (generation, _flags(True))
+        stale[:] = False
         self.forget()
 
     def forget(self) -> None:
-        _assign(self._latest, _NONE)
+        with tf.init_scope():
+            self._latest.assign(_NONE, read_value=False)
 
     def latest(self) -> Position | None:
         with tf.init_scope():
@@ -93,22 +97,20 @@ class Stamps:
         samples = (position.epoch - self._first_epoch) * self._epoch_length + position.offset
         return self._era_of(generation) + samples % (1 << _POSITION_BITS)
 
-    def ungrouped(self, groups: tf.data.Dataset, copies: bool) -> tf.data.Dataset:
-        latest, era, (running, run_out) = self._latest, self._era, self._counters
+    def flags(self, generation: int) -> Array:
+        current, flags = self._flags
+        return flags if generation == current else _flags(False)
 
-        def leave_group(stamp: tf.Tensor, *batch: tf.Tensor) -> Any:
-            # After a seek, the rest of a group is stale and the pass must end. tf.data ends a
-            # stream at OutOfRange, which a counter raises at its limit. A tf.cond would cost
-            # more than all the rest of a batch's way.
-            is_current = tf.bitwise.bitwise_xor(stamp, era) < (1 << _POSITION_BITS)
-            counter = tf.raw_ops.SelectV2(condition=is_current, t=running.handle, e=run_out.handle)
-            gate = tf.raw_ops.ResourceCountUpTo(resource=counter, limit=_LIMIT, T=tf.int64)
-            with tf.control_dependencies([gate]):
-                tf.raw_ops.AssignVariableOp(resource=latest.handle, value=stamp)
+    def ungrouped(self, groups: tf.data.Dataset, copies: bool) -> tf.data.Dataset:
+        latest = self._latest
+
+        def leave_group(stamp: tf.Tensor, is_current: tf.Tensor, *batch: tf.Tensor) -> Any:
+            tf.raw_ops.AssignVariableOp(resource=latest.handle, value=stamp)
             return batch
 
-        stamped = stages.quick_to_open(groups.unbatch() if copies else groups.flat_map(_slices))
-        return stages.inline_map(stamped, leave_group, stamped.element_spec[1])
+        single = groups.unbatch() if copies else groups.flat_map(_slices)
+        stamped = stages.quick_to_open(single.take_while(_is_current))
+        return stages.inline_map(stamped, leave_group, stamped.element_spec[2])
 
     @staticmethod
     def _era_of(generation: int) -> int:
@@ -122,7 +124,7 @@ def stamps_of(loader: Loader) -> Stamps:
     return cast(Stamps, progress.witness)
 
 
-def one_epoch(loader: Loader, most: int) -> Iterator[tuple[Any, Any]]:
+def one_epoch(loader: Loader, most: int) -> Iterator[tuple[Array, Array, Any]]:
     """The rest of the epoch in stamped groups, for `from_generator`."""
     progress = loader._progress
     progress.rewind()
@@ -130,12 +132,13 @@ def one_epoch(loader: Loader, most: int) -> Iterator[tuple[Any, Any]]:
     stride = cursor.plan.order.global_batch_size
     for group in loader._pass(cursor, most):
         last = stamps.stamp(cursor.generation, group.step.following)
-        yield last - stride * np.arange(len(group.arrays[0]))[::-1], group.nested()
+        count, flags = len(group.arrays[0]), stamps.flags(cursor.generation)
+        yield last - stride * np.arange(count)[::-1], flags[:count], group.nested()
 
 
 def spec_of(spec: Any) -> Any:
     grouped = tf.nest.map_structure(lambda s: tf.TensorSpec((None, *s.shape), s.dtype), spec)
-    return tf.TensorSpec((None,), tf.int64), grouped
+    return tf.TensorSpec((None,), tf.int64), tf.TensorSpec((None,), tf.bool), grouped
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -144,6 +147,14 @@ def _slices(*group: Any) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices(group)
 
 
-def _assign(variable: tf.Variable, value: int) -> None:
-    with tf.init_scope():
-        variable.assign(value, read_value=False)
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def _is_current(stamp: tf.Tensor, is_current: tf.Tensor, batch: Any) -> tf.Tensor:
+    """tf.data doesn't even run a function that only returns an argument."""
+    return is_current
+
+
+def _flags(value: bool) -> Array:
+    """Aligned, so that TensorFlow wraps this very memory, and sees a later change."""
+    flags = aligned_empty((_MOST_BATCHES,), np.dtype(bool))
+    flags[:] = value
+    return flags

@@ -52,7 +52,7 @@ def quick_to_open(dataset: tf.data.Dataset) -> Any:
 
 
 def inline_map(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any) -> Any:
-    """Unlike `map`, it passes no call to another thread. An OutOfRange error ends the stream.
+    """Unlike `map`, it passes no call to another thread.
 
     `function` gets an element's tensors and returns those of `spec`, both without nesting.
     """
