@@ -84,3 +84,10 @@ def test_keys_are_never_taken_for_code():
     assert write(sample, 0)
     assert [array.tolist() for array in arrays] == [[1], [True], [[1, 1, 1]], [2.5]]
     assert not write({"other": 1, "{body}": (np.ones(3), 2.5), "row": True}, 0)
+
+
+def test_writers_for_other_shapes_share_their_code_but_not_their_checks():
+    layouts = [flatten(np.ones(size))[0] for size in (2, 3)]
+    short, long = (quick_writer(each, each.empty(1), is_shared=False) for each in layouts)
+    assert short.__code__ is long.__code__
+    assert [write(np.ones(3), 0) for write in (short, long, short)] == [False, True, False]

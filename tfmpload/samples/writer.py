@@ -19,6 +19,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -77,8 +78,14 @@ def _compiled(layout: Layout) -> Callable[..., Write]:
     arrays = ", ".join(f"a{number}" for number in range(len(layout.leaves)))
     text = _TEMPLATE.format(arrays=arrays, body=body)
     names = {"ndarray": np.ndarray, **code.constants}
-    exec(compile(text, "<tfmpload writer>", "exec"), names)
+    exec(_bytecode(text), names)
     return names["writer_for"]  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _bytecode(text: str) -> CodeType:
+    """Samples of ever new shapes have ever new layouts, but the same text."""
+    return compile(text, "<tfmpload writer>", "exec")
 
 
 class _Code:
