@@ -323,3 +323,16 @@ def test_collecting_an_abandoned_iterator_while_it_prefetches_is_no_deadlock(run
         print(len(list(dataset)))
     """)
     assert result.stdout == "True\n8\n"
+
+
+def test_closing_busy_workers_with_threads_and_collate_prints_nothing(run_script):
+    result = run_script("""
+        import numpy as np, tfmpload
+
+        options = {"collate": np.stack, "num_workers": 1, "threads_per_worker": 4}
+        for _ in range(3):
+            with tfmpload.Loader(range(10**6), np.float32, batch_size=32, **options) as loader:
+                for _ in range(200):
+                    loader.get_batch()
+    """)
+    assert result.stderr == ""

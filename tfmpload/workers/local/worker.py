@@ -61,6 +61,7 @@ class _Worker:
     def __init__(self, job: Job, channel: Channel, arena: int, notes: int, threads: int) -> None:
         self._lanes = Lanes(notes, threads, Segments(arena))
         self._job = job
+        self.is_dismissed = False
         self._outbox = _Outbox(channel)
 
     def run(self, message: Message, spills: list[Region | None]) -> None:
@@ -82,8 +83,9 @@ class _Worker:
             while True:
                 self.run(*inbox.get())
         except BaseException:  # Dying is a failure that the parent notices; a lost thread is not.
-            traceback.print_exc()
-            os._exit(1)
+            if not self.is_dismissed:  # Python's exit refuses new work for the row threads.
+                traceback.print_exc()
+                os._exit(1)
 
 
 def main(connection: int, lifeline: int, notes: int, parcel: int, arena: int, threads: int) -> None:
@@ -116,6 +118,7 @@ def main(connection: int, lifeline: int, notes: int, parcel: int, arena: int, th
                 inbox.put(message)
             else:
                 worker.run(*message)
+    worker.is_dismissed = True
 
 
 def _die_with_parent(lifeline: int) -> None:
