@@ -7,6 +7,7 @@ share doesn't depend on that speed. It is blind to a loader under which `load` i
 import argparse
 import dataclasses
 import os
+import sys
 import time
 from functools import partial
 
@@ -35,7 +36,7 @@ def _share(loader: Loader, workload: Workload, seconds: float) -> float:
     return float(np.polyfit(np.array(times)[warm] - times[0], np.cumsum(spent)[warm], 1)[0]) / CORES
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.share", description=__doc__)
     usual = [name for name in MODULES if name not in ON_REQUEST]
     parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
@@ -46,6 +47,7 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     pin_to_cores(CORES)
     loaders = {name: import_loader(name) for name in arguments.loaders}
+    has_failed = False
     for name in arguments.workloads:
         plain = WORKLOADS[name](DEFAULT_DATA)
         workload = dataclasses.replace(plain, load=partial(loads.with_cost, plain.load))
@@ -56,10 +58,12 @@ def main() -> None:
         ]
         print(f"\n{name}")
         for row in interleave(trials, arguments.runs, arguments.seconds):
+            has_failed |= row.error is not None
             if row.rates:
                 spread = f"{min(row.rates):.1%} - {max(row.rates):.1%}"
                 print(f"  {row.name:16}{row.median:7.1%}  ({spread})", flush=True)
+    return int(has_failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

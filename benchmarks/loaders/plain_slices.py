@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import tensorflow as tf
 
 from benchmarks.loaders.base import Loader
+from benchmarks.loaders.tensor_slices import shuffled_batches
 from benchmarks.workloads import Workload
 
 
 @contextmanager
 def _open(workload: Workload) -> Iterator[tf.data.Dataset]:
-    rows = tf.data.Dataset.from_tensor_slices(workload.columns)
-    yield rows.shuffle(workload.size).batch(workload.batch_size).repeat()
+    yield shuffled_batches(workload)
 
 
 LOADER = Loader(_open, best={"columns": {}}, is_peer=False)

@@ -10,10 +10,14 @@ from benchmarks.loaders.handover import finish
 from benchmarks.workloads import Workload
 
 
+def shuffled_batches(workload: Workload) -> tf.data.Dataset:
+    rows = tf.data.Dataset.from_tensor_slices(workload.columns)
+    return rows.shuffle(workload.size).batch(workload.batch_size).repeat()
+
+
 @contextmanager
 def _open(workload: Workload, *, prefetch: int) -> Iterator[tf.data.Dataset]:
-    rows = tf.data.Dataset.from_tensor_slices(workload.columns)
-    yield finish(rows.shuffle(workload.size).batch(workload.batch_size).repeat(), prefetch)
+    yield finish(shuffled_batches(workload), prefetch)
 
 
 LOADER = Loader(
