@@ -88,9 +88,10 @@ class _Rows:
     ) -> None:
         self.layout, self.arrays = layout, arrays
         # The quick way gives Python's numbers the layout's dtypes, so those must be the right ones.
-        is_right = declared is None or difference(layout.tree, declared.tree) is None
-        write = quick_writer(layout, arrays, is_shared=is_slot)
-        self.write = write if is_right else lambda sample, row: False
+        if declared is None or difference(layout.tree, declared.tree) is None:
+            self.write = quick_writer(layout, arrays, is_shared=is_slot)
+        else:
+            self.write = lambda sample, row: False
         self.put = functools.partial(write_leaves, arrays, is_shared=is_slot)
         self.rows: list[int] = []
 

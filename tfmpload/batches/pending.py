@@ -209,13 +209,11 @@ class PendingBatch(Work):
 
     def plain_arrays(self) -> list[Array] | None:
         """Its arrays, to be copied, if it is done and there is nothing to report or put right."""
-        contract = self.stream.contract
-        if not self.done or self._fatal or self._tolerated or contract is None:
+        if not self.done or self._fatal or self._tolerated or self.stream.contract is None:
             return None
         if self._slot is not None and not self._pieces and not self._texts:
             (_, memory), layout = self._slot
-            fits = not contract.objection(layout, batched=False)
-            return layout.views(memory, self.size) if fits else None
+            return layout.views(memory, self.size) if self.fits_in_slot else None
         self.check()
         is_plain = self.size and self.done and not self._fatal and not self._tolerated
         return self.finish().arrays if is_plain else None

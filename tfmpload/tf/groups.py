@@ -71,13 +71,13 @@ class Stamps:
 
     def __init__(self, epoch_length: int) -> None:
         self._epoch_length = epoch_length
-        self._generation = self._first_epoch = 0
+        self._first_epoch = 0
         [self._latest] = host_variables(tf.int64, _NONE)
-        self._flags = 0, _flags(True)
+        self._current = 0, _flags(True)  # A generation and its flags, replaced in one step.
 
     def restart(self, generation: int, epoch: int) -> None:
-        self._generation, self._first_epoch = generation, epoch
-        (_, stale), self._flags = self._flags, (generation, _flags(True))
+        self._first_epoch = epoch
+        (_, stale), self._current = self._current, (generation, _flags(True))
         stale[:] = False
         self.forget()
 
@@ -88,7 +88,8 @@ class Stamps:
     def latest(self) -> Position | None:
         with tf.init_scope():
             stamp = int(self._latest.numpy())
-        if stamp >> _POSITION_BITS != self._era_of(self._generation) >> _POSITION_BITS:
+        generation, _ = self._current
+        if stamp >> _POSITION_BITS != self._era_of(generation) >> _POSITION_BITS:
             return None
         epochs, offset = divmod(stamp % (1 << _POSITION_BITS), self._epoch_length)
         return Position(self._first_epoch + epochs, offset)
@@ -98,7 +99,7 @@ class Stamps:
         return self._era_of(generation) + samples % (1 << _POSITION_BITS)
 
     def flags(self, generation: int) -> Array:
-        current, flags = self._flags
+        current, flags = self._current
         return flags if generation == current else _flags(False)
 
     def ungrouped(self, groups: tf.data.Dataset, copies: bool) -> tf.data.Dataset:

@@ -64,7 +64,6 @@ def inline_map(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any
             other_arguments=concrete.captured_inputs,
             f=concrete,
             use_inter_op_parallelism=False,
-            preserve_cardinality=False,
             **_outputs(spec),
         )
     return _wrapped(variant, spec, dataset, concrete)
