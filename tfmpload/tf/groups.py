@@ -103,15 +103,18 @@ class Stamps:
         return flags if generation == current else _flags(False)
 
     def ungrouped(self, groups: tf.data.Dataset, copies: bool) -> tf.data.Dataset:
-        latest = self._latest
+        """Without `copies`, a batch shares its group's memory wherever it is aligned."""
+        latest, unbatched = self._latest, groups.unbatch()
 
-        def leave_group(stamp: tf.Tensor, is_current: tf.Tensor, *batch: tf.Tensor) -> Any:
+        def leave_group(*parts: tf.Tensor) -> Any:
+            stamp, _, *batch = parts if copies else (tf.squeeze(part, 0) for part in parts)
             tf.raw_ops.AssignVariableOp(resource=latest.handle, value=stamp)
             return batch
 
-        single = groups.unbatch() if copies else groups.flat_map(_slices)
-        stamped = stages.quick_to_open(single.take_while(_is_current))
-        return stages.inline_map(stamped, leave_group, stamped.element_spec[2])
+        current = stages.while_flagged(unbatched if copies else groups.rebatch(1), flag=1)
+        return stages.inline_map(
+            stages.quick_to_open(current), leave_group, unbatched.element_spec[2]
+        )
 
     @staticmethod
     def _era_of(generation: int) -> int:
@@ -140,18 +143,6 @@ def one_epoch(loader: Loader, most: int) -> Iterator[tuple[Array, Array, Any]]:
 def spec_of(spec: Any) -> Any:
     grouped = tf.nest.map_structure(lambda s: tf.TensorSpec((None, *s.shape), s.dtype), spec)
     return tf.TensorSpec((None,), tf.int64), tf.TensorSpec((None,), tf.bool), grouped
-
-
-@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def _slices(*group: Any) -> tf.data.Dataset:
-    """Unlike `unbatch`, this shares the group's memory wherever a batch is aligned."""
-    return tf.data.Dataset.from_tensor_slices(group)
-
-
-@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def _is_current(stamp: tf.Tensor, is_current: tf.Tensor, batch: Any) -> tf.Tensor:
-    """tf.data doesn't even run a function that only returns an argument."""
-    return is_current
 
 
 def _flags(value: bool) -> Array:

@@ -56,9 +56,8 @@ def inline_map(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any
 
     `function` gets an element's tensors and returns those of `spec`, both without nesting.
     """
-    traced = tf.function(function, autograph=False, experimental_attributes={_UNOPTIMIZED: True})
     with tf.device("CPU:0"):
-        concrete = traced.get_concrete_function(*tf.nest.flatten(dataset.element_spec))
+        concrete = _traced(function, dataset)
         variant = tf.raw_ops.MapDataset(
             input_dataset=tf.data.experimental.to_variant(dataset),
             other_arguments=concrete.captured_inputs,
@@ -67,6 +66,27 @@ def inline_map(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any
             **_outputs(spec),
         )
     return _wrapped(variant, spec, dataset, concrete)
+
+
+def while_flagged(dataset: tf.data.Dataset, flag: int) -> Any:
+    """`take_while` the element's tensor of this number is true. It may have the shape (1,).
+
+    tf.data doesn't even run a function that only returns an argument.
+    """
+    with tf.device("CPU:0"):
+        concrete = _traced(lambda *parts: parts[flag], dataset)
+        variant = tf.raw_ops.TakeWhileDataset(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            other_arguments=[],
+            predicate=concrete,
+            **_outputs(dataset.element_spec),
+        )
+    return _wrapped(variant, dataset.element_spec, dataset, concrete)
+
+
+def _traced(function: Callable[..., Any], dataset: tf.data.Dataset) -> Any:
+    traced = tf.function(function, autograph=False, experimental_attributes={_UNOPTIMIZED: True})
+    return traced.get_concrete_function(*tf.nest.flatten(dataset.element_spec))
 
 
 def _outputs(spec: Any) -> dict[str, list[Any]]:
