@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tfmpload.workers.local.memory import Arena
+from tfmpload.workers.local.arena import Arena
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux frees a slot's pages")
 

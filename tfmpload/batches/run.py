@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tfmpload.batches.job import Piece
 from tfmpload.batches.pending import Batch, PendingBatch
@@ -13,37 +14,59 @@ from tfmpload.samples.layout import Layout
 from tfmpload.workers.work import Failure
 
 SMALL_BYTES = 1 << 19  # Copying a batch of this size costs less than handing it over alone.
-FEWEST_BATCHES = 4
-MOST_RUN_BYTES = 32 << 20
+_MOST_COPIED_BYTES = 8 << 20
+# Batches that are not copied out of their run keep each other's memory alive.
+_MOST_SHARED_BYTES = 96 << 20
+_MOST_SHARED_BATCHES = 16
+_RUNS_PER_BUFFER = 3  # One is being read, one is being loaded, and one waits for a worker.
 _RUNS_PER_EPOCH = 8
 _QUICK_SECONDS = 0.05
-_QUICK_BYTES = 8 << 20
+
+
+class Room(NamedTuple):
+    """What the buffer and its reader allow a run."""
+
+    capacity: int
+    unhurried: int  # So many batches will be loaded before anybody asks for them.
+    can_share: bool  # See `most_together`.
 
 
 def can_form_runs(stream: Stream, plan: Plan, layout: Layout) -> bool:
     has_text = any(leaf.dtype.hasobject for leaf in layout.leaves)
-    is_long = plan.steps >= _RUNS_PER_EPOCH * FEWEST_BATCHES
+    is_long = plan.steps >= _RUNS_PER_EPOCH * 2
     return stream.is_rowwise and plan.order.shard_count == 1 and is_long and not has_text
 
 
-def run_length(
-    stream: Stream, plan: Plan, seconds_per_row: float | None, most: int, unhurried: int
-) -> int:
+def most_together(nbytes: int, *, can_share: bool) -> int:
+    """How many batches of this size a run or a group may hold.
+
+    `can_share` says that the reader takes groups out of slots, so that large batches need no copy.
+    """
+    if nbytes <= SMALL_BYTES:
+        return _MOST_COPIED_BYTES // nbytes
+    return max(1, min(_MOST_SHARED_BATCHES, _MOST_SHARED_BYTES // nbytes)) if can_share else 1
+
+
+def run_length(stream: Stream, plan: Plan, seconds_per_row: float | None, room: Room) -> int:
     """How many batches are worth loading as one run; 1 for none.
 
-    A run is handed over only when it is whole. So it must be quick to load, and of `most` batches
-    at most; or else of no more than `unhurried`, which nobody will ask for until they are loaded.
+    A run is handed over only when it is whole. So it must be quick to load, or unhurried.
     """
     layout, size = stream.forecast, plan.order.batch_size
     if layout is None or seconds_per_row is None or not can_form_runs(stream, plan, layout):
         return 1
-    nbytes = layout.nbytes(size) + 1
-    quick = min(most, _QUICK_SECONDS / (seconds_per_row * size), _QUICK_BYTES / nbytes)
-    most_bytes = MOST_RUN_BYTES if nbytes > SMALL_BYTES else _QUICK_BYTES
-    longest = max(quick, min(unhurried, most_bytes / nbytes))
-    count = int(min(longest, plan.steps // _RUNS_PER_EPOCH))
-    # Powers of two keep the sizes of slots few, so that they are reused.
-    return 1 << count.bit_length() - 1 if count >= FEWEST_BATCHES else 1
+    count = min(
+        max(_QUICK_SECONDS / (seconds_per_row * size), room.unhurried),
+        most_together(layout.nbytes(size) + 1, can_share=room.can_share),
+        room.capacity // _RUNS_PER_BUFFER,
+        plan.steps // _RUNS_PER_EPOCH,
+    )
+    return power_of_two_in(int(count))
+
+
+def power_of_two_in(count: int) -> int:
+    """Such lengths keep the sizes of slots few, so that they are reused."""
+    return 1 << max(count, 1).bit_length() - 1
 
 
 class PendingRun(PendingBatch):

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from tfmpload.batches.pending import Batch, PendingBatch
-from tfmpload.batches.run import SMALL_BYTES, PendingRun, run_length
+from tfmpload.batches.run import SMALL_BYTES, PendingRun, Room, power_of_two_in, run_length
 from tfmpload.batches.stream import Stream
 from tfmpload.order.plan import Plan, Position
 from tfmpload.samples.arrays import stacked
@@ -26,7 +26,7 @@ class Window:
     def __init__(self, buffer: AnyBuffer, stream: Stream) -> None:
         self._buffer, self._stream = buffer, stream
         self._capacity = self._low_mark = 0
-        self._takes_groups = False
+        self._can_share = False
 
     def load_from(self, plan: Plan, position: Position, spare: int = 0) -> None:
         """`spare` batches are about to leave the window."""
@@ -46,14 +46,12 @@ class Window:
     def _refill(self, plan: Plan, position: Position, missing: int) -> None:
         middle = self._entries[len(self._entries) // 2]
         to_spare = self._capacity - self._low_mark if middle.done else 0
-        # A reader of single batches would have to copy each out of its run.
-        unhurried = to_spare if self._takes_groups and middle.is_in_slot else 0
-        seconds_per_row, most = self._buffer.longest_entry(self._capacity)
-        longest = run_length(self._stream, plan, seconds_per_row, most, unhurried)
+        room = Room(self._capacity, to_spare if self._can_share else 0, self._can_share)
+        longest = run_length(self._stream, plan, self._buffer.seconds_per_row, room)
         fresh: list[PendingBatch] = []
         while missing >= longest:
             # An epoch's last batch may be short, and is never part of a run.
-            count = 1 << max(min(longest, plan.remaining(position) - 1), 1).bit_length() - 1
+            count = power_of_two_in(min(longest, plan.remaining(position) - 1))
             fresh.append(self._pending(plan, position, count))
             position, missing = fresh[-1].step.following, missing - count
         if fresh:
@@ -65,7 +63,7 @@ class Window:
         """See `Feed.take`."""
         if self._stream.first is None and not plan.step(position).indices:
             self.learn_layout(plan, position, gives_up)
-        entries, self._takes_groups = self._entries, most is not None
+        entries, self._can_share = self._entries, most is not None and self._buffer.has_slots
         if not self._is_at(plan, position) or (
             len(entries) < self._capacity and not entries[0].done
         ):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import tensorflow as tf
 
-from tfmpload.batches.run import FEWEST_BATCHES, MOST_RUN_BYTES, SMALL_BYTES, can_form_runs
+from tfmpload.batches.run import SMALL_BYTES, can_form_runs, most_together
 from tfmpload.loader import Loader
 from tfmpload.order.plan import Position
 from tfmpload.samples.arrays import Array, aligned_empty
@@ -24,7 +24,6 @@ from tfmpload.tf.variables import host_variables
 
 # TensorFlow 2.16 crashes when it unbatches a tensor without elements; 2.22 doesn't.
 _UNBATCHES_EMPTY = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
-_MOST_GROUP_BYTES = 8 << 20
 _MOST_BATCHES = 256
 _POSITION_BITS = 48  # The bits above them tell one seek from the next.
 _NONE = -1
@@ -41,11 +40,8 @@ def grouping(loader: Loader, contract: Contract) -> Grouping:
     is_inline = feed.workers.count == 0 and feed.gatherer is None
     if is_inline or (nbytes := _batch_bytes(loader, contract)) is None:
         return Grouping(1)
-    if nbytes <= SMALL_BYTES:
-        return Grouping(min(_MOST_BATCHES, _MOST_GROUP_BYTES // nbytes), copies=True)
-    most = MOST_RUN_BYTES // nbytes
-    has_runs = most >= FEWEST_BATCHES and can_form_runs(feed.stream, plan, contract.batch)
-    return Grouping(most if has_runs else 1)
+    most = most_together(nbytes, can_share=can_form_runs(feed.stream, plan, contract.batch))
+    return Grouping(min(most, _MOST_BATCHES), copies=nbytes <= SMALL_BYTES)
 
 
 def _batch_bytes(loader: Loader, contract: Contract) -> int | None:

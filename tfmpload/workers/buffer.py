@@ -24,6 +24,7 @@ _AMPLE_SECONDS = 1.0
 _AMPLE_BYTES = 256 << 20
 _AMPLE_ENTRIES = 512
 _HEAD_START_SECONDS = 0.005
+_SHORTAGE_SECONDS = 1.0  # For so long after the consumer has waited, workers lose no time.
 
 _open: weakref.WeakSet[Buffer] = weakref.WeakSet()
 _exiting = threading.Event()
@@ -37,7 +38,7 @@ class Buffer:
         if _exiting.is_set():
             pool.close()
             raise Error("Workers can't start while the interpreter exits.")
-        self.pool = pool
+        self.pool, self.has_slots = pool, pool.has_slots
         self.window: deque[Work] = deque()
         self.error: BaseException | None = None  # Once set, the workers are gone or going.
         self._options = options
@@ -47,6 +48,7 @@ class Buffer:
         self._changed = threading.Condition()
         self._is_awaited = False
         self._is_hungry = self._holds_back = False
+        self._short_until = 0.0
         self._warned_of_tensorflow = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="tfmpload", daemon=True)
@@ -58,7 +60,7 @@ class Buffer:
         count = self.needed(typical)
         if typical.nbytes is None:
             return count
-        if self._options.capacity is None and (seconds := self._scheduler.seconds_per_row):
+        if self._options.capacity is None and (seconds := self.seconds_per_row):
             lanes = self.supervisor.wanted * self._options.threads
             rate = lanes / (seconds * max(typical.size, 1))
             ample = min(_AMPLE_SECONDS * rate, _AMPLE_BYTES / max(typical.nbytes, 1))
@@ -73,10 +75,9 @@ class Buffer:
         for_threads = math.ceil(2 * workers * options.threads / max(typical.width, 1))
         return 2 + max(for_threads, workers if typical.divisible else 2 * workers)
 
-    def longest_entry(self, capacity: int) -> tuple[float | None, int]:
-        """The seconds that a row takes, and how many units of capacity one entry may stand for."""
-        lanes = self.supervisor.wanted * self._options.threads
-        return self._scheduler.seconds_per_row, capacity // (4 * lanes)
+    @property
+    def seconds_per_row(self) -> float | None:
+        return self._scheduler.seconds_per_row
 
     def pids(self) -> list[int | None]:
         """One for each worker."""
@@ -89,7 +90,8 @@ class Buffer:
         with self._changed:
             self.window.extend(works)
             if self._is_hungry:
-                self._is_hungry, self._holds_back = False, can_wait
+                self._is_hungry = False
+                self._holds_back = can_wait and time.monotonic() > self._short_until
                 self.pool.wake()
 
     def rearrange(self, works: list[Work]) -> None:
@@ -113,6 +115,7 @@ class Buffer:
                         return None
                     if self.error is not None:
                         raise self.error
+                    self._short_until = time.monotonic() + _SHORTAGE_SECONDS
                     self._changed.wait()
             except KeyboardInterrupt:
                 self.stop(Error("Loading was stopped by Ctrl-C."))  # A worker may be hanging.

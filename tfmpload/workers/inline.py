@@ -35,6 +35,9 @@ class CallerLane:
 class InlineBuffer:
     """Stands in for `Buffer`."""
 
+    has_slots = False
+    seconds_per_row: float | None = None
+
     def __init__(self, job: Job) -> None:
         self.window: deque[Work] = deque()
         self.error: BaseException | None = None
@@ -51,9 +54,6 @@ class InlineBuffer:
 
     def needed(self, typical: Work | Size) -> int:
         return 1
-
-    def longest_entry(self, capacity: int) -> tuple[float | None, int]:
-        return None, 1
 
     def extend(self, works: Iterable[Work], *, can_wait: bool = False) -> None:
         self.window.extend(works)

@@ -118,6 +118,7 @@ class WorkerPool(ABC):
     """
 
     message_seconds = MESSAGE_SECONDS
+    has_slots = False  # Whether `allocate` gives any.
 
     @abstractmethod
     def add(self) -> int:

@@ -15,7 +15,8 @@ from typing import Any
 
 from tfmpload.errors import WorkerError
 from tfmpload.workers import resources
-from tfmpload.workers.local.memory import Arena, write_parcel
+from tfmpload.workers.local.arena import Arena
+from tfmpload.workers.local.memory import write_parcel
 from tfmpload.workers.local.process import Launcher, Process
 from tfmpload.workers.parcel import Parcel
 from tfmpload.workers.protocol import (
@@ -39,6 +40,8 @@ _fitted: weakref.WeakSet[ProcessPool] = weakref.WeakSet()  # Pools that choose t
 
 
 class ProcessPool(WorkerPool):
+    has_slots = True
+
     def __init__(self, parcel: Parcel, threads: int) -> None:
         _check_system()
         try:

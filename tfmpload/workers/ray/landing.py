@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.samples.arrays import ALIGNMENT, Array, aligned_copy, aligned_size, is_small_part
-from tfmpload.workers.local.memory import Arena
+from tfmpload.workers.local.arena import Arena
 
 _LENT_FROM_BYTES = 1 << 20
 
