@@ -23,6 +23,9 @@ from tfmpload.workers.work import Size, Work
 _AMPLE_SECONDS = 1.0
 _AMPLE_BYTES = 256 << 20
 _AMPLE_ENTRIES = 512
+# But a few large batches may load so soon that any delay in the trainer leaves the workers idle.
+_BRIEF_SECONDS = 0.02
+_BRIEF_GROWTH = 3
 _HEAD_START_SECONDS = 0.005
 _SHORTAGE_SECONDS = 1.0  # For so long after the consumer has waited, workers lose no time.
 
@@ -64,7 +67,8 @@ class Buffer:
             lanes = self.supervisor.wanted * self._options.threads
             rate = lanes / (seconds * max(typical.size, 1))
             ample = min(_AMPLE_SECONDS * rate, _AMPLE_BYTES / max(typical.nbytes, 1))
-            count = max(count, int(min(ample, _AMPLE_ENTRIES)))
+            brief = min(_BRIEF_SECONDS * rate, _BRIEF_GROWTH * count)
+            count = max(count, int(min(max(ample, brief), _AMPLE_ENTRIES)))
         return min(count, self._fitting(typical))
 
     def needed(self, typical: Work | Size) -> int:
