@@ -9,6 +9,7 @@ import tensorflow as tf
 from support import as_bytes, in_shared_memory, wait_until
 
 import tfmpload
+from tfmpload.batches import run
 from tfmpload.tf import groups
 
 WAYS = {
@@ -152,3 +153,64 @@ def test_a_run_of_larger_batches_survives_a_bad_sample_a_seek_and_odd_sizes(
     seen += [plain(batch) for batch, _ in read_slowly(dataset)]
     assert as_bytes(seen) == as_bytes(expected)
     assert [error.index for error in dataset.loader.errors] == [131]
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Makes every run count as quick to load, however slow the machine is."""
+    monkeypatch.setattr(run, "_QUICK_SECONDS", 1e6)
+
+
+def read_at_once(dataset):
+    """Yields each batch, and how many more have crossed into TensorFlow with it."""
+    for step, batch in enumerate(dataset, start=1):
+        yield batch, dataset.loader.stats()["batches"] - step
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("width", "longest"), [(1 << 17, 4), (5 << 20, 2)], ids=["1MB", "40MB"])
+def test_a_run_that_holds_a_bad_sample_is_not_copied(make_dataset, quick, width, longest):
+    def load(item):
+        assert item != 53
+        return np.full(width, item, np.int32), item
+
+    dataset = make_dataset(range(64), load, batch_size=2, capacity=12, on_error="replace")
+    items, most_ahead = [], 0
+    for (images, labels), ahead in read_at_once(dataset):
+        assert (np.asarray(images) == np.asarray(labels)[:, None]).all()
+        assert in_shared_memory(images) or not items  # The first has no slot to go into.
+        items += labels.numpy().tolist()
+        most_ahead = max(most_ahead, ahead)
+    assert [place for place, item in enumerate(items) if item != place] == [53]
+    assert most_ahead == longest - 1
+
+
+def test_every_kind_of_leaf_leaves_a_run_as_it_was_loaded(make_dataset, make_loader, quick):
+    has_empty = groups._UNBATCHES_EMPTY
+
+    def load(item):
+        kinds = (bool, np.uint8, np.uint64, np.float16, np.complex64)
+        parts = {str(np.dtype(kind)): np.full((1, 3), item).astype(kind) for kind in kinds}
+        if has_empty:
+            parts["empty"] = np.zeros((0, 2))
+        return np.full(600_001, item, np.uint8), parts
+
+    options = {"source": range(65), "load": load, "batch_size": 1, "capacity": 24}
+    batches, ahead = zip(*read_at_once(make_dataset(**options)), strict=True)
+    expected = [tf.nest.flatten(batch) for batch in make_loader(**options, num_workers=0)]
+    assert as_bytes(plain(tf.nest.flatten(b)) for b in batches) == as_bytes(map(tuple, expected))
+    assert max(ahead) > 0, "No group has formed."
+
+
+@pytest.mark.parametrize("capacity", [6, 13])
+def test_runs_load_no_further_ahead_than_capacity(make_dataset, quick, log, capacity):
+    def load(item):
+        log.add(item)
+        return np.zeros(600_000, np.uint8)
+
+    dataset = make_dataset(range(100), load, batch_size=1, capacity=capacity)
+    most_ahead = 0
+    for step, (_, ahead) in enumerate(read_slowly(dataset)):
+        assert max(log.numbers()) <= step + capacity
+        most_ahead = max(most_ahead, ahead)
+    assert most_ahead > 0, "No group has formed."

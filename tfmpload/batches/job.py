@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfmpload.batches.attempts import Attempts
+from tfmpload.batches.seat import Address, views_at
 from tfmpload.samples.arrays import Array, Unfit, aligned_copy
 from tfmpload.samples.contract import difference
 from tfmpload.samples.gather import Gatherer
 from tfmpload.samples.layout import Layout, branch_of, flatten
 from tfmpload.samples.writer import quick_writer, write_leaves
 from tfmpload.workers.functions import Function, InFile, resolved
-from tfmpload.workers.protocol import ALL_ROWS, Lane, Region, Task
+from tfmpload.workers.protocol import ALL_ROWS, Lane, Task
 from tfmpload.workers.work import Failure
 
 
@@ -56,7 +57,7 @@ class Request(NamedTuple):
     number: int  # The draw number of the batch's row 0.
     size: int  # The rows of the whole batch.
     indices: list[int]  # One for each of the task's rows.
-    slot: tuple[Region, Layout] | None
+    seat: Address | None
     declared: Layout | None  # From `output_signature`.
     singly: bool  # With `load_batches`: first try each item alone, to find the bad one.
     edition: Any = None  # See `editions`.
@@ -121,10 +122,10 @@ class BatchJob:
     def _run_rowwise(self, task: Task, lane: Lane) -> Loaded | None:
         request: Request = task.body
         slot = latest = None
-        if request.slot is not None:
-            region, layout = request.slot
-            memory = lane.view(region, fills=4 * len(task.rows) >= request.size)
-            arrays, first, count = layout.views(memory, request.size), task.rows[0], len(task.rows)
+        if request.seat is not None:
+            (region, layout, slot_rows, _, _), count = request.seat, len(task.rows)
+            memory = lane.view(region, fills=4 * count >= slot_rows)
+            arrays, first = views_at(memory, *request.seat[1:]), task.rows[0]
             if self._gatherer is not None and task.rows[-1] - first + 1 == count:
                 if not lane.begin(task.id, first):
                     return None

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tfmpload.batches.job import Loaded, Piece, Request
+from tfmpload.batches.seat import Seat
 from tfmpload.batches.stream import Stream
 from tfmpload.errors import Error, SampleError
 from tfmpload.order.plan import Plan, Step
-from tfmpload.samples.arrays import Array, aligned_copy, unpinned
+from tfmpload.samples.arrays import Array, aligned_copy
 from tfmpload.samples.contract import difference, unlike_the_others
 from tfmpload.samples.layout import Layout
-from tfmpload.workers.protocol import ALL_ROWS, Slot, Task
+from tfmpload.workers.protocol import ALL_ROWS, Task
 from tfmpload.workers.work import Allocate, Failure, Work, short_repr, task_ids
 
 _MOST_STAND_INS = 20
@@ -38,7 +39,7 @@ class PendingBatch(Work):
         super().__init__(len(step.indices))
         self.stream, self.plan, self.step = stream, plan, step
         self._indices = step.indices
-        self._slot: tuple[Slot, Layout] | None = None
+        self._seat: Seat | None = None
         self._in_slot: list[int] = []
         self._texts: list[tuple[list[int], dict[int, Array]]] = []
         self._pieces: list[Piece] = []
@@ -57,17 +58,12 @@ class PendingBatch(Work):
         return self.stream.size_of(self.size).nbytes
 
     @property
-    def is_in_slot(self) -> bool:
-        """Whether all of its rows have been written, where they will be read."""
-        return len(self._in_slot) == self.size > 0
-
-    @property
     def fits_in_slot(self) -> bool:
         """Whether it is wholly in its slot, and that has a layout which the contract allows."""
         contract = self.stream.contract
-        if self._slot is None or not self.is_in_slot or contract is None:
+        if self._seat is None or len(self._in_slot) < self.size or contract is None:
             return False
-        return not contract.objection(self._slot[1], batched=False)
+        return not contract.objection(self._seat.layout, batched=False)
 
     def name(self, row: int) -> str:
         if row == ALL_ROWS:
@@ -77,9 +73,9 @@ class PendingBatch(Work):
 
     def task_for(self, rows: list[int], allocate: Allocate) -> Task:
         stream, (epoch, _) = self.stream, self.step.position
-        if self._slot is None and (layout := stream.forecast) is not None:
+        if self._seat is None and (layout := stream.forecast) is not None:
             slot = allocate(layout.nbytes(self.size))
-            self._slot = slot and (slot, layout)
+            self._seat = slot and Seat(slot, layout, self.size, 0, self.size)
         declared = None
         if stream.contract is not None and stream.contract.declared:
             declared = stream.contract.sample if stream.is_rowwise else stream.contract.batch
@@ -89,12 +85,12 @@ class PendingBatch(Work):
             self.plan.draw_number(epoch, self.step.first),
             self.size,
             self._indices if len(rows) == self.size else [self._indices[row] for row in rows],
-            self._slot and (self._slot[0].region, self._slot[1]),
+            self._seat and self._seat.address,
             declared,
             self._singly,
             self._edition and self._edition[0],
         )
-        return Task(next(task_ids), rows, request, in_place=self._slot is not None)
+        return Task(next(task_ids), rows, request, in_place=self._seat is not None)
 
     def accept(self, task: Task, result: Loaded) -> None:
         if result.too_large:
@@ -113,11 +109,17 @@ class PendingBatch(Work):
         for row, failure in result.failures:
             self.fail(row, failure)
 
-    def inherit(self, pieces: list[Piece], failures: dict[int, Failure]) -> None:
+    def inherit(
+        self,
+        seat: Seat | None,
+        in_slot: list[int],
+        pieces: list[Piece],
+        failures: dict[int, Failure],
+    ) -> None:
         """Starts out with rows that have been tried already."""
-        tried = set(failures).union(*(piece.rows for piece in pieces))
+        tried = set(failures).union(in_slot, *(piece.rows for piece in pieces))
         self.waiting = [row for row in self.waiting if row not in tried]
-        self._pieces = pieces
+        self._seat, self._in_slot, self._pieces = seat, in_slot, pieces
         for row, failure in failures.items():
             self.fail(row, failure)
 
@@ -190,12 +192,10 @@ class PendingBatch(Work):
             _, rows, arrays = self._pieces[0]
             if rows == sorted(rows):
                 return Batch(self.step, self.stream.nesting, arrays, errors)
-        if self._slot is not None and self._in_slot:
-            (_, memory), layout = self._slot
-            arrays = [unpinned(array, len(memory)) for array in layout.views(memory, self.size)]
+        if self._seat is not None and self._in_slot:
+            arrays = self._seat.arrays()
         else:
-            layout = self._pieces[0].layout
-            arrays = layout.empty(self.size)
+            arrays = self._pieces[0].layout.empty(self.size)
         for rows, texts in self._texts if self._in_slot else ():
             for leaf, text in texts.items():
                 arrays[leaf][rows] = text[rows]
@@ -211,9 +211,8 @@ class PendingBatch(Work):
         """Its arrays, to be copied, if it is done and there is nothing to report or put right."""
         if not self.done or self._fatal or self._tolerated or self.stream.contract is None:
             return None
-        if self._slot is not None and not self._pieces and not self._texts:
-            (_, memory), layout = self._slot
-            return layout.views(memory, self.size) if self.fits_in_slot else None
+        if self._seat is not None and not self._pieces and not self._texts:
+            return self._seat.views() if self.fits_in_slot else None
         self.check()
         is_plain = self.size and self.done and not self._fatal and not self._tolerated
         return self.finish().arrays if is_plain else None
@@ -228,8 +227,8 @@ class PendingBatch(Work):
         commonest = max(result.pieces, key=lambda piece: len(piece.rows), default=None)
         if commonest is not None and len(commonest.rows) > len(rows):
             self.stream.observe(commonest.layout)
-        elif rows and self._slot is not None:
-            self.stream.observe(self._slot[1])
+        elif rows and self._seat is not None:
+            self.stream.observe(self._seat.layout)
 
     def _check_rows(self) -> None:
         stream, contract = self.stream, self.stream.contract
@@ -237,8 +236,8 @@ class PendingBatch(Work):
             self._reject({}, self.size)
             return
         groups = [(piece.layout, piece.rows) for piece in self._pieces]
-        if self._slot is not None and self._in_slot:
-            groups.append((self._slot[1], self._in_slot))
+        if self._seat is not None and self._in_slot:
+            groups.append((self._seat.layout, self._in_slot))
         objections = {
             layout: contract and contract.objection(layout, batched=False) for layout, _ in groups
         }
@@ -256,7 +255,7 @@ class PendingBatch(Work):
         fitting_rows = sum(len(rows) for _, rows in groups) - len(misfits)
         if misfits:
             self._pieces = [piece for piece in self._pieces if not objections[piece.layout]]
-            if self._slot is not None and objections.get(self._slot[1]):
+            if self._seat is not None and objections.get(self._seat.layout):
                 self._in_slot, self._texts = [], []
         self._reject(misfits, fitting_rows)
 

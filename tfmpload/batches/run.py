@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from tfmpload.batches.job import Piece
 from tfmpload.batches.pending import Batch, PendingBatch
+from tfmpload.batches.seat import SMALL_BYTES
 from tfmpload.batches.stream import Stream
 from tfmpload.order.plan import Plan, Position, Step
 from tfmpload.samples.arrays import aligned_copy, unpinned
 from tfmpload.samples.layout import Layout
 from tfmpload.workers.work import Failure
 
-SMALL_BYTES = 1 << 19  # Copying a batch of this size costs less than handing it over alone.
 _MOST_COPIED_BYTES = 8 << 20
 # Batches that are not copied out of their run keep each other's memory alive.
 _MOST_SHARED_BYTES = 96 << 20
@@ -96,12 +96,11 @@ class PendingRun(PendingBatch):
 
     def take(self, most: int | None) -> Batch:
         """The next batch of a plain run; with `most`, a group. See `Feed.take`."""
-        assert self._slot is not None
-        (_, memory), layout = self._slot
+        assert self._seat is not None
         step, size = self.step, self.plan.order.batch_size
         start = step.position.offset - step.first
         stop = min(start + (most or 1) * size, self.size)
-        arrays = [array[start:stop] for array in layout.views(memory, self.size)]
+        arrays = self._seat.part(start, stop).views()
         if most is None:  # Who keeps one batch must not keep them all.
             arrays = [aligned_copy(array) for array in arrays]
         else:
@@ -113,19 +112,16 @@ class PendingRun(PendingBatch):
         return Batch(step._replace(following=reached), self.stream.nesting, arrays, {})
 
     def batches(self) -> list[PendingBatch]:
-        """What is left of it as single batches, which keep all that has been loaded."""
-        pieces = list(self._pieces)
-        if self._slot is not None:
-            (_, memory), layout = self._slot
-            views = layout.views(memory, self.size)
-            pieces.append(Piece(layout, self._in_slot, [view[self._in_slot] for view in views]))
-        batches, position = [], self.step.position
+        """What is left of it as single batches, which keep what is loaded, where it lies."""
+        batches, position, in_slot = [], self.step.position, set(self._in_slot)
         while position != self.step.following:
             batches.append(batch := PendingBatch(self.stream, self.plan, self.plan.step(position)))
             start, position = position.offset - self.step.first, batch.step.following
             own = range(start, start + batch.size)
             batch.inherit(
-                [part for piece in pieces if (part := _part(piece, own)).rows],
+                self._seat and self._seat.part(own.start, own.stop),
+                [row - start for row in own if row in in_slot],
+                [part for piece in self._pieces if (part := _part(piece, own)).rows],
                 {row - start: failure for row, failure in self._failures.items() if row in own},
             )
         return batches

@@ -9,7 +9,8 @@ from typing import cast
 import numpy as np
 
 from tfmpload.batches.pending import Batch, PendingBatch
-from tfmpload.batches.run import SMALL_BYTES, PendingRun, Room, power_of_two_in, run_length
+from tfmpload.batches.run import PendingRun, Room, power_of_two_in, run_length
+from tfmpload.batches.seat import SMALL_BYTES
 from tfmpload.batches.stream import Stream
 from tfmpload.order.plan import Plan, Position
 from tfmpload.samples.arrays import stacked

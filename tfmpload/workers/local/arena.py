@@ -80,7 +80,7 @@ class Arena:
         self._segments = Segments(self.descriptor)
         self._lock = threading.Lock()  # No finalizer takes it.
         self._end = self._segment_start = self._used = 0
-        self._is_closed = False
+        self._is_closed = self._has_overflowed = False
         self._warm = FreeRegions()  # With their pages still there.
         self._cold = FreeRegions()
         self._inherited: deque[tuple[Region, range]] = deque()
@@ -113,6 +113,7 @@ class Arena:
         if forks_before != forks.count():  # A forked child may still be reading it.
             self._inherited.append((region, range(forks_before, forks.count())))
         elif self._is_closed or self._warm.nbytes >= spare_bytes:
+            self._has_overflowed = True
             self._discard(region, mapping)
         else:
             self._warm.add(region)
@@ -125,9 +126,10 @@ class Arena:
 
     def _fresh_region(self, size: int) -> Region:
         mapped = self._segments.mapped
-        # The warm ones are all too small, and must leave room for this one when it comes back.
-        while self._warm.nbytes + size > _SPARE_BYTES and (region := self._warm.take_any()):
-            self._discard(region, mapped[region[0]])
+        if self._has_overflowed:  # The warm ones are all too small, and crowd out what would fit.
+            self._has_overflowed = False
+            while region := self._warm.take_any():
+                self._discard(region, mapped[region[0]])
         living = forks.living() if self._inherited else []
         for _ in range(len(self._inherited)):
             region, children = entry = self._inherited.popleft()
