@@ -46,7 +46,7 @@ def compare(
 ) -> list[Result]:
     """Measure each loader with its best settings, and the limit."""
     trials = [
-        _trial(name, loader, workload, loader.best[workload.name])
+        trial(name, loader, workload, loader.best[workload.name])
         for name, loader in loaders.items()
         if workload.name in loader.best
     ]
@@ -64,13 +64,13 @@ def tune(
     results = []
     for name, loader in loaders.items():
         candidates = loader.candidates.get(workload.name, ())
-        trials = [_trial(name, loader, workload, settings) for settings in candidates]
+        trials = [trial(name, loader, workload, settings) for settings in candidates]
         measured = interleave(trials, runs, seconds)
         results += sorted(measured, key=lambda result: -result.median if result.rates else 0)
     return results
 
 
-def _trial(name: str, loader: Loader, workload: Workload, settings: Settings) -> Trial:
+def trial(name: str, loader: Loader, workload: Workload, settings: Settings) -> Trial:
     def measure(seconds: float) -> float:
         with loader.open(workload, **settings) as dataset:
             return samples_per_second(dataset, workload, seconds)

@@ -149,10 +149,11 @@ def test_take_in_fit_warns_once_that_it_repeats_the_same_samples(numbered):
     assert len(set(model.trained_on())) == 2 * BATCH_SIZE
 
 
-def test_mirrored_strategy_gets_every_epoch_whole(run_script):
+@pytest.mark.parametrize(("width", "samples"), [(1, 46), (50_000, 98)], ids=["small", "in runs"])
+def test_mirrored_strategy_gets_every_epoch_whole(run_script, width, samples):
     result = run_script(
         """
-        import json
+        import json, sys
         import keras, numpy as np, tensorflow as tf
         import tfmpload
 
@@ -160,18 +161,22 @@ def test_mirrored_strategy_gets_every_epoch_whole(run_script):
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
         tf.config.set_logical_device_configuration(cpu, halves)
 
+        width, samples = map(int, sys.argv[1:])
+
         def load(i):
-            return np.float32([i]), np.float32([100 * tfmpload.sample_info().epoch + i])
+            epoch = tfmpload.sample_info().epoch
+            return np.full(width, i, np.float32), np.float32([100 * epoch + i])
 
         def label(y_true, y_pred):
             return y_true
 
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+            last = keras.layers.Lambda(lambda rows: rows[:, -1:])
             echo = keras.layers.Dense(1, kernel_initializer="ones")
-            model = keras.Sequential([keras.Input((1,)), echo])
+            model = keras.Sequential([keras.Input((width,)), last, echo])
             model.compile(keras.optimizers.SGD(0.0), "mae", metrics=[label])
 
-        dataset = tfmpload.make_dataset(range(46), load, batch_size=4, num_workers=2)
+        dataset = tfmpload.make_dataset(range(samples), load, batch_size=4, num_workers=2)
         history = model.fit(dataset, epochs=3, verbose=0)
         report = {
             "mean labels": history.history["label"],
@@ -179,10 +184,12 @@ def test_mirrored_strategy_gets_every_epoch_whole(run_script):
             "predictions": model.predict(dataset, verbose=0).ravel().tolist(),
         }
         print(json.dumps(report))
-        """
+        """,
+        width,
+        samples,
     )
     assert json.loads(result.stdout) == {
-        "mean labels": pytest.approx([22.5, 122.5, 222.5]),
-        "steps": 3 * 12,
-        "predictions": list(range(46)),
+        "mean labels": pytest.approx([100 * epoch + (samples - 1) / 2 for epoch in range(3)]),
+        "steps": 3 * -(-samples // 4),
+        "predictions": list(range(samples)),
     }

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -12,7 +13,7 @@ from support import as_bytes, first_time, noisy, wait_until, worker_processes
 
 import tfmpload
 from tfmpload.batches import run, window
-from tfmpload.workers import resources
+from tfmpload.workers import buffer, resources
 from tfmpload.workers.protocol import Activity, Task
 from tfmpload.workers.scheduler import Desk, Scheduler
 from tfmpload.workers.work import Work, task_ids
@@ -267,6 +268,21 @@ def test_nothing_wakes_up_while_the_buffer_is_full(make_loader):
         return counts == [psutil.Process(each).num_ctx_switches() for each in ids]
 
     assert wait_until(sleeps_through)
+
+
+@pytest.mark.parametrize(("memory", "pauses"), [(0, True), (1e6, False)])
+def test_workers_give_no_head_start_to_a_consumer_that_has_lately_waited(
+    make_loader, monkeypatch, memory, pauses
+):
+    slept = []
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=slept.append)
+    monkeypatch.setattr(buffer, "time", clock)
+    monkeypatch.setattr(buffer, "_SHORTAGE_SECONDS", memory)
+    monkeypatch.setattr(buffer, "_AMPLE_ENTRIES", 16)
+    loader = make_loader(range(100), lambda i: time.sleep(0.5 * (i == 0)) or i, batch_size=1)
+    for _ in loader:  # It waits for the first batch, and for no other.
+        wait_until(lambda: all(work.done for work in loader._feed.buffer.window.copy()))
+    assert bool(slept) == pauses
 
 
 def test_stats_and_repr_tell_what_happened(make_loader, tmp_path):
