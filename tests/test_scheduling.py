@@ -285,6 +285,20 @@ def test_workers_give_no_head_start_to_a_consumer_that_has_lately_waited(
     assert bool(slept) == pauses
 
 
+@pytest.mark.parametrize(
+    ("mebibytes", "seconds", "batches"),
+    [(1, 1, 4), (1, 1 / 16, 32), (8, 1e-4, 32), (40, 0.1, 6), (40, 1e-4, 12), (80, 1e-4, 6)],
+)
+def test_the_default_capacity_grows_for_quick_batches_within_its_bytes(
+    make_loader, monkeypatch, mebibytes, seconds, batches
+):
+    monkeypatch.setattr(resources, "buffer_bytes", lambda: 1 << 40)
+    monkeypatch.setattr(buffer.Buffer, "seconds_per_row", seconds / 8)
+    loader = make_loader(range(16), noisy, batch_size=8).start()
+    size = loader._feed.stream.size_of(8)._replace(nbytes=mebibytes << 20)
+    assert loader._feed.buffer.capacity(size) == batches
+
+
 def test_stats_and_repr_tell_what_happened(make_loader, tmp_path):
     def load(item):
         if item == 5 and first_time(tmp_path / "once"):

@@ -25,6 +25,7 @@ _AMPLE_BYTES = 256 << 20
 _AMPLE_ENTRIES = 512
 # But a few large batches may load so soon that any delay in the trainer leaves the workers idle.
 _BRIEF_SECONDS = 0.02
+_BRIEF_BYTES = 512 << 20
 _BRIEF_GROWTH = 3
 _HEAD_START_SECONDS = 0.005
 _SHORTAGE_SECONDS = 1.0  # For so long after the consumer has waited, workers lose no time.
@@ -66,8 +67,9 @@ class Buffer:
         if self._options.capacity is None and (seconds := self.seconds_per_row):
             lanes = self.supervisor.wanted * self._options.threads
             rate = lanes / (seconds * max(typical.size, 1))
-            ample = min(_AMPLE_SECONDS * rate, _AMPLE_BYTES / max(typical.nbytes, 1))
-            brief = min(_BRIEF_SECONDS * rate, _BRIEF_GROWTH * count)
+            nbytes = max(typical.nbytes, 1)
+            ample = min(_AMPLE_SECONDS * rate, _AMPLE_BYTES / nbytes)
+            brief = min(_BRIEF_SECONDS * rate, _BRIEF_BYTES / nbytes, _BRIEF_GROWTH * count)
             count = max(count, int(min(max(ample, brief), _AMPLE_ENTRIES)))
         return min(count, self._fitting(typical))
 
