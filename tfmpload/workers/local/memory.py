@@ -18,6 +18,7 @@ from tfmpload.workers.protocol import Region
 
 _MADV_POPULATE_READ = 22
 _MFD_CLOEXEC = 1
+_MOST_REMEMBERED = 4096
 
 # Conda's Python has no `os.memfd_create`, and a temporary file would be written to the disk.
 _memfd_create = getattr(
@@ -72,6 +73,8 @@ class Segments:
     def prefault(self, region: Region) -> None:
         """Maps all pages of a region in one call, which is far cheaper than a fault for each."""
         if region not in self._prefaulted:
+            if len(self._prefaulted) >= _MOST_REMEMBERED:  # Slots of varying sizes never repeat.
+                self._prefaulted.clear()
             self._prefaulted.add(region)
             with contextlib.suppress(OSError):  # Linux before 5.14, and other systems.
                 self.mapped[region[0]].madvise(_MADV_POPULATE_READ, region[2], region[3])
