@@ -15,6 +15,7 @@ _PEER_SETTINGS = (
     {"calls": 0, "prefetch": 0},
     {"calls": 2},
     {"calls": 2, "whole_batches": False},
+    {"calls": 3, "threadpool": 4},
 )
 
 

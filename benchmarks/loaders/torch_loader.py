@@ -83,7 +83,7 @@ _SMALL = [
 LOADER = Loader(
     _open,
     best={
-        "large": {"num_workers": 2, "collate": "shared", "via": "signature"},
+        "large": {"num_workers": 2, "collate": "shared", "via": "numpy_function"},
         "jpeg": {"num_workers": 2, "collate": "shared", "prefetch": 2},
         "tiny": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "python": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
