@@ -46,15 +46,25 @@ def compare(
 ) -> list[Result]:
     """Measure each loader with its best settings, and the limit."""
     trials = [
-        trial(name, loader, workload, loader.best[workload.name])
+        trial(name, loader, workload, settings)
         for name, loader in loaders.items()
-        if workload.name in loader.best
+        for settings in loader.finalists(workload.name)
     ]
     if workload.load not in (None, loads.remote):
         trials.append((Result(BARE_LOOPS), partial(_bare_loops, workload, cores)))
     if workload.load is not None:
         trials.append((Result(LIMIT), partial(_limit, workload, cores)))
-    return interleave(trials, runs, seconds)
+    return fastest(interleave(trials, runs, seconds))
+
+
+def fastest(results: list[Result]) -> list[Result]:
+    """Keep each loader's highest median. Failures stay too, as one may hide its best settings."""
+
+    def is_beaten(result: Result) -> bool:
+        same = [other for other in results if other.name == result.name and other.rates]
+        return result is not max(same, key=lambda other: other.median)
+
+    return [result for result in results if not result.rates or not is_beaten(result)]
 
 
 def tune(

@@ -10,13 +10,7 @@ from benchmarks.isolation import pin_to_cores
 from benchmarks.loaders import import_loader
 from benchmarks.workloads import CORES, DEFAULT_DATA, WORKLOADS
 
-# Which of these is the fastest depends on the size, so each is measured.
-_PEER_SETTINGS = (
-    {"calls": 0, "prefetch": 0},
-    {"calls": 2},
-    {"calls": 2, "whole_batches": False},
-    {"calls": 3, "threadpool": 4},
-)
+_SERIAL = {"calls": 0, "prefetch": 0}  # A contender only where batches are small.
 
 
 def main() -> int:
@@ -30,14 +24,15 @@ def main() -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     pin_to_cores(CORES)
     ours, peer = import_loader("tfmpload"), import_loader("numpy_function")
+    settings = [_SERIAL, *peer.finalists("large")]
     has_failed = False
     for size in arguments.sizes:
         workload = dataclasses.replace(WORKLOADS["large"](DEFAULT_DATA), batch_size=size)
         trials = [
             runner.trial("tfmpload", ours, workload, ours.best["large"]),
-            *(runner.trial("numpy_function", peer, workload, each) for each in _PEER_SETTINGS),
+            *(runner.trial("numpy_function", peer, workload, each) for each in settings),
         ]
-        rows = runner.interleave(trials, arguments.runs, arguments.seconds)
+        rows = runner.fastest(runner.interleave(trials, arguments.runs, arguments.seconds))
         has_failed |= any(row.error for row in rows)
         print(f"\n{report.table(f'batches of {size}', rows)}", flush=True)
     return int(has_failed)

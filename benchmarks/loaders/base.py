@@ -16,6 +16,7 @@ class Loader:
     Attributes:
         open: `open(workload, **settings)` is a context manager for an endless, shuffled dataset.
         best: The settings for each workload that this loader runs.
+        also: Settings that beat `best` on some machines. A comparison keeps the fastest of all.
         candidates: The settings that `--tune` tries on each workload.
         is_peer: Whether it competes for "best peer".
     """
@@ -23,7 +24,14 @@ class Loader:
     open: Callable[..., AbstractContextManager[Any]]
     best: Mapping[str, Settings]
     candidates: Mapping[str, Sequence[Settings]] = field(default_factory=dict)
+    also: Mapping[str, Sequence[Settings]] = field(default_factory=dict)
     is_peer: bool = True
+
+    def finalists(self, workload: str) -> list[Settings]:
+        """The settings that a comparison runs; none if the loader doesn't run the workload."""
+        if workload not in self.best:
+            return []
+        return [self.best[workload], *self.also.get(workload, ())]
 
 
 def grid(**choices: Sequence[Any]) -> list[Settings]:

@@ -56,6 +56,7 @@ LOADER = Loader(
         "python": {"readers": 0, "workers": 2, "prefetch": 2},
         "remote": {"readers": REMOTE_CALLS, "whole_batches": False, "buffer": 128},
     },
+    also={"large": [{"readers": 3}]},
     candidates={
         "large": _BUSY,
         "jpeg": _BUSY,

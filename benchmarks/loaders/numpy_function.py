@@ -55,11 +55,19 @@ _BUSY = [
 LOADER = Loader(
     open_dataset,
     best={
-        "large": {"calls": 2, "whole_batches": False},
+        "large": {"calls": tf.data.AUTOTUNE},
         "jpeg": {"calls": 3, "threadpool": 4},
         "tiny": {"calls": 0, "prefetch": 0},
         "python": {"calls": 1},
         "remote": {"calls": 4, "threads": REMOTE_CALLS, "threadpool": 8},
+    },
+    also={
+        "large": [
+            {"calls": 2},
+            {"calls": 3, "threadpool": 4},
+            {"calls": 2, "whole_batches": False},
+            {"calls": 4, "whole_batches": False, "threadpool": 4},
+        ]
     },
     candidates={
         "large": _BUSY,
