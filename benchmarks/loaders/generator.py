@@ -46,6 +46,7 @@ LOADER = Loader(
         "python": {"via": "types", "prefetch": 2},
         "remote": {"via": "types", "prefetch": 0, "threads": REMOTE_CALLS},
     },
+    also={"tiny": [{"via": "signature", "prefetch": 0}]},
     candidates={
         "large": _SERIAL,
         "jpeg": _SERIAL,

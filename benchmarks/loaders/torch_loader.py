@@ -89,7 +89,7 @@ LOADER = Loader(
         "python": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "remote": {"num_workers": 8, "collate": "numpy", "threads": REMOTE_CALLS // 8},
     },
-    also={"large": [{"num_workers": 0, "collate": "numpy"}]},
+    also={name: [{"num_workers": 0, "collate": "numpy"}] for name in ("large", "tiny")},
     candidates={
         "large": _IMAGES,
         "jpeg": _IMAGES,
