@@ -16,17 +16,17 @@ import numpy as np
 from benchmarks import loads
 from benchmarks.isolation import pin_to_cores
 from benchmarks.loaders import MODULES, ON_REQUEST, import_loader
-from benchmarks.loaders.base import Loader
-from benchmarks.runner import Result, Trial, interleave
+from benchmarks.loaders.base import Loader, Settings
+from benchmarks.runner import Result, Trial, fastest, interleave
 from benchmarks.workloads import CORES, DEFAULT_DATA, WORKLOADS, Workload
 
 _WORKLOADS = ("jpeg", "python")
 _WARM_UP_SECONDS = 3
 
 
-def _share(loader: Loader, workload: Workload, seconds: float) -> float:
+def _share(loader: Loader, workload: Workload, settings: Settings, seconds: float) -> float:
     times, spent = [], []
-    with loader.open(workload, **loader.best[workload.name]) as dataset:
+    with loader.open(workload, **settings) as dataset:
         for _, costs in dataset:
             times.append(time.monotonic())
             spent.append(np.sum(costs) / 1e9)
@@ -52,12 +52,12 @@ def main() -> int:
         plain = WORKLOADS[name](DEFAULT_DATA)
         workload = dataclasses.replace(plain, load=partial(loads.with_cost, plain.load))
         trials: list[Trial] = [
-            (Result(each), partial(_share, loader, workload))
+            (Result(each), partial(_share, loader, workload, settings))
             for each, loader in loaders.items()
-            if name in loader.best
+            for settings in loader.finalists(name)
         ]
         print(f"\n{name}")
-        for row in interleave(trials, arguments.runs, arguments.seconds):
+        for row in fastest(interleave(trials, arguments.runs, arguments.seconds)):
             has_failed |= row.error is not None
             if row.rates:
                 spread = f"{min(row.rates):.1%} - {max(row.rates):.1%}"
