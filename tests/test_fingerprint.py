@@ -1,12 +1,17 @@
 """What makes a preloaded file stale, and what doesn't."""
 
+import functools
 import importlib
+import json
+import shutil
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import tfmpload
 from tfmpload.preloaded.fingerprint import fingerprint
 from tfmpload.samples.sources import as_source
 from tfmpload.workers import functions
@@ -161,3 +166,43 @@ def test_it_is_the_same_in_each_run_of_a_script(run_script, monkeypatch):
     assert [result.stderr for result in results] == ["loading\n", ""]
     assert results[0].stdout == results[1].stdout
     assert results[0].stdout.startswith("True Sample(")
+
+
+FIXTURES = Path(__file__).parent / "fixtures"
+GOLDEN = json.loads((FIXTURES / "golden.json").read_text())["fingerprints"]
+
+
+def golden_cases(folder):
+    """Sources and loads that reach tfmpload's own classes and functions.
+
+    None has code of its own, whose bytecode would differ between versions of Python.
+    """
+    import pandas
+
+    names = pandas.Series(["a", "b"], dtype=object)
+    stored = tfmpload.preload([1], abs, path=folder / "inner.h5", num_workers=0)
+    instances = [tfmpload.Pad(1, 8), tfmpload.preload([1], abs, num_workers=0)]
+    instances += [tfmpload.Balanced([0, 1]), tfmpload.Blocks([2]), tfmpload.Weighted([1, 2])]
+    padded = tfmpload.Pad()([[1]])
+    info = tfmpload.preload([0], lambda _: tfmpload.sample_info(), num_workers=0)[0]
+    loads = {name: getattr(tfmpload, name) for name in GOLDEN if name in tfmpload.__all__}
+    loads |= {type(each).__name__ + "()": each for each in instances}
+    loads |= {type(each).__name__: type(each) for each in (padded, info, stored._data)}
+    loads |= {"module": tfmpload, "method": tfmpload.Loader.get_batch}
+    cases = {name: ([0], functools.partial(repr, value)) for name, value in loads.items()}
+    cases["columns"] = {"x": [1, 2], "y": (["a", "b"], range(2))}, repr
+    cases["pandas"] = [0], functools.partial(repr, type(as_source(names)))
+    return cases
+
+
+def test_it_never_changes_when_a_class_or_function_of_tfmpload_moves(tmp_path):
+    cases = golden_cases(tmp_path).items()
+    assert {name: fingerprint(as_source(source), load) for name, (source, load) in cases} == GOLDEN
+
+
+def test_a_file_from_the_first_release_is_reused(tmp_path, caplog):
+    path = Path(shutil.copy(FIXTURES / "preload-format-1-columns.h5", tmp_path))
+    before = path.stat().st_ino
+    samples = tfmpload.preload({"x": [1, 2], "y": ["a", "b"]}, repr, path=path)
+    assert list(samples) == ["{'x': 1, 'y': 'a'}", "{'x': 2, 'y': 'b'}"]
+    assert (path.stat().st_ino, caplog.text) == (before, "")
