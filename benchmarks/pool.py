@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 import tfmpload
-from tfmpload.workers.resources import usable_cpus
+from tfmpload.executor.resources import usable_cpus
 
 OURS, PEER = "tfmpload.Pool.map", "multiprocessing.Pool.imap"
 

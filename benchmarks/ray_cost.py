@@ -14,7 +14,7 @@ from ray.cluster_utils import Cluster
 
 from benchmarks.workloads import CORES, DEFAULT_DATA, WORKLOADS, Workload
 from tfmpload import Loader
-from tfmpload.workers.ray.cluster import LOCAL_NODE, loopback_only
+from tfmpload.executor.ray.cluster import LOCAL_NODE, loopback_only
 
 _STORE_BYTES = 1 << 30
 

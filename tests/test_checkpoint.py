@@ -13,8 +13,8 @@ from training import compiled_model, noisy_dataset, values
 
 import tfmpload
 from tfmpload import CheckpointCallback, StatusError
-from tfmpload.tf import internals
-from tfmpload.tf.store import Store
+from tfmpload.keras import internals
+from tfmpload.keras.checkpoint.store import Store
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-format-1.npz"
 

@@ -12,7 +12,7 @@ from signal import SIGKILL, SIGTERM, SIGXFSZ
 import pytest
 from support import Log
 
-from tfmpload.tf.store import Store
+from tfmpload.keras.checkpoint.store import Store
 
 pytestmark = pytest.mark.timeout(900)
 

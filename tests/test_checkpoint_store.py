@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tfmpload import StatusError
-from tfmpload.tf.store import Store
+from tfmpload.keras.checkpoint.store import Store
 
 
 def names(folder):

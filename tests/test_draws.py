@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from optional import needs_speedups
 from support import as_bytes
 
-from tfmpload.order import twister
+from tfmpload.samples import twister
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import tfmpload
-from tfmpload.preloaded.fingerprint import fingerprint
-from tfmpload.samples.sources import as_source
-from tfmpload.workers import functions
+from tfmpload.executor import functions
+from tfmpload.preloading.fingerprint import fingerprint
+from tfmpload.sources.columns import as_source
 
 # Each has a 1 that becomes a 2, in something that `load` or `source` depends on.
 SCRIPTS = {

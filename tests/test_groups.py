@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import as_bytes, in_shared_memory, wait_until
 
 import tfmpload
-from tfmpload.batches import run
+from tfmpload.batching import run
 from tfmpload.tf import groups
 
 WAYS = {

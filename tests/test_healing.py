@@ -13,7 +13,7 @@ from faults import hang_holding_the_gil, hang_sleeping, os_exit, segfault, sigki
 from support import as_bytes, first_time, wait_until, worker_processes
 
 import tfmpload
-from tfmpload.workers import resources, supervisor
+from tfmpload.executor import resources, supervisor
 
 NAMES = [f"{i}.jpg" for i in range(24)]
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tfmpload.workers.local.arena import Arena
+from tfmpload.executor.arena import Arena
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux frees a slot's pages")
 
@@ -58,7 +58,7 @@ def test_slots_split_and_join_so_that_another_size_needs_no_fresh_pages(arena):
 
 
 def test_scraps_between_kept_slots_make_room_for_a_larger_size(arena, monkeypatch):
-    monkeypatch.setattr("tfmpload.workers.local.arena._SPARE_BYTES", 16 << 20)
+    monkeypatch.setattr("tfmpload.executor.arena._SPARE_BYTES", 16 << 20)
     kept = [fill(arena, 1 << 20) for _ in range(32)][::2]
     assert [use(arena, 2 << 20, 4) for _ in range(8)][-1] == 4
     assert all(slot.memory[0] == 1 for slot in kept)
@@ -66,8 +66,8 @@ def test_scraps_between_kept_slots_make_room_for_a_larger_size(arena, monkeypatc
 
 @pytest.mark.parametrize("seed", range(5))
 def test_slots_of_any_sizes_never_overlap_and_leave_little_behind(arena, monkeypatch, seed):
-    monkeypatch.setattr("tfmpload.workers.local.arena._SPARE_BYTES", 1 << 20)
-    monkeypatch.setattr("tfmpload.workers.local.arena._FIRST_SEGMENT", 1 << 20)
+    monkeypatch.setattr("tfmpload.executor.arena._SPARE_BYTES", 1 << 20)
+    monkeypatch.setattr("tfmpload.executor.arena._FIRST_SEGMENT", 1 << 20)
     draw, held = random.Random(seed), {}
     for _ in range(3000):
         mark = draw.randrange(1, 60)

@@ -11,8 +11,8 @@ import pytest
 import tensorflow as tf
 
 import tfmpload
-from tfmpload.monitoring.advice import advise
-from tfmpload.monitoring.record import Interval, Reading, Record, merged
+from tfmpload.keras.monitor.advice import advise
+from tfmpload.keras.monitor.record import Interval, Reading, Record, merged
 
 STARVED = Interval(
     end=10,
@@ -256,7 +256,7 @@ def test_a_fit_of_one_step_has_nothing_to_measure_or_draw(slow_dataset):
 
 
 def test_plot_without_matplotlib_names_it(slow_dataset, monkeypatch):
-    monkeypatch.delitem(sys.modules, "tfmpload.monitoring.plot", raising=False)
+    monkeypatch.delitem(sys.modules, "tfmpload.keras.monitor.plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         tfmpload.Monitor(slow_dataset(0, num_workers=0)).plot()

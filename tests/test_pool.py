@@ -15,7 +15,7 @@ from support import first_time, wait_until, worker_processes
 
 import tfmpload
 from tfmpload import SampleError
-from tfmpload.workers.local import wire
+from tfmpload.executor.processes import channel as wire
 
 anywhere = pytest.mark.parametrize("workers", [0, 2])
 

@@ -16,8 +16,8 @@ import pytest
 from support import as_bytes, worker_processes
 
 import tfmpload
-from tfmpload.workers import resources
-from tfmpload.workers.parcel import pack
+from tfmpload.executor import resources
+from tfmpload.executor.payload import pack
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "preload-format-1.h5"
 
@@ -73,7 +73,7 @@ def test_items_are_what_load_returned(path):
 
 def test_a_file_of_format_1_is_still_read(target, monkeypatch):
     shutil.copy(FORMAT_1, target)
-    monkeypatch.setattr("tfmpload.preloading.fingerprint", lambda source, load: "fixture")
+    monkeypatch.setattr("tfmpload.preloading.preload.fingerprint", lambda source, load: "fixture")
     samples = preload_here(range(3), lambda n: 1 / 0, path=target)
     assert exactly(list(samples)) == exactly([everything(n) for n in range(3)])
 

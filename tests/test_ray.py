@@ -20,11 +20,11 @@ from ray.cluster_utils import Cluster
 from support import as_bytes, first_time, noisy, wait_until
 
 import tfmpload
-from tfmpload.workers.protocol import ALL_ROWS, Activity, Message, Task
-from tfmpload.workers.ray import landing
-from tfmpload.workers.ray.actors import Report
-from tfmpload.workers.ray.cluster import LOCAL_NODE, loopback_only
-from tfmpload.workers.ray.ledger import Ledger
+from tfmpload.executor.protocol import ALL_ROWS, Activity, Message, Task
+from tfmpload.executor.ray import landing
+from tfmpload.executor.ray.actors import Report
+from tfmpload.executor.ray.cluster import LOCAL_NODE, loopback_only
+from tfmpload.executor.ray.ledger import Ledger
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -247,7 +247,9 @@ class TestLocalCluster:
         def load(item):
             return np.full(1 << 19, item, np.int32), item
 
-        monkeypatch.setattr("tfmpload.workers.ray.cluster.store_bytes", lambda node: 4 * (21 << 20))
+        monkeypatch.setattr(
+            "tfmpload.executor.ray.cluster.store_bytes", lambda node: 4 * (21 << 20)
+        )
         options = {"batch_size": 1, "capacity": 2, "num_workers": 1}
         loader = make_loader(range(30), load, backend="ray", **options)
         assert sum(1 for _ in loader) == 30

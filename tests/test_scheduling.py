@@ -12,11 +12,11 @@ from faults import segfault
 from support import as_bytes, first_time, noisy, wait_until, worker_processes
 
 import tfmpload
-from tfmpload.batches import run, window
-from tfmpload.workers import buffer, resources
-from tfmpload.workers.protocol import Activity, Task
-from tfmpload.workers.scheduler import Desk, Scheduler
-from tfmpload.workers.work import Work, task_ids
+from tfmpload.batching import run, window
+from tfmpload.executor import buffer, resources
+from tfmpload.executor.protocol import Activity, Task
+from tfmpload.executor.scheduler import Scheduler, WorkerState
+from tfmpload.executor.work import Work, task_ids
 
 
 class Rows(Work):
@@ -37,7 +37,7 @@ class Rows(Work):
 
 def settled_scheduler(seconds_per_row):
     scheduler = Scheduler(1, 0.025)
-    scheduler.desks = {0: Desk(), 1: Desk()}
+    scheduler.desks = {0: WorkerState(), 1: WorkerState()}
     for _ in range(8):
         for worker, message in scheduler.assign([Rows(32) for _ in range(500)], None, 0):
             seconds = seconds_per_row * sum(len(task.rows) for task in message.tasks)
@@ -140,7 +140,7 @@ def runs(monkeypatch):
             made.append(range(self.step.first, self.step.following.offset))
 
     monkeypatch.setattr(run, "_QUICK_SECONDS", 1e6)
-    monkeypatch.setattr("tfmpload.workers.buffer._AMPLE_SECONDS", 1e6)
+    monkeypatch.setattr("tfmpload.executor.buffer._AMPLE_SECONDS", 1e6)
     monkeypatch.setattr(window, "PendingRun", Counted)
     return made
 

@@ -13,7 +13,7 @@ from support import as_bytes, noisy
 
 import tfmpload
 from tfmpload import Loader, SampleError, StatusError
-from tfmpload.samples.names import names_digest
+from tfmpload.sources.digest import names_digest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GOLDEN = json.loads((FIXTURES / "golden.json").read_text())

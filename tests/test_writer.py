@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from optional import needs_speedups
 
 from tfmpload.samples.arrays import set_row
-from tfmpload.samples.layout import flatten
+from tfmpload.samples.spec import flatten
 from tfmpload.samples.writer import quick_writer, write_leaves
 
 BYTES = np.random.default_rng(0).integers(256, size=1 << 18, dtype=np.uint8)
@@ -59,9 +59,9 @@ VALUES = {
 @pytest.mark.parametrize("is_shared", [False, True])
 @pytest.mark.parametrize("kind", VALUES)
 def test_an_array_is_written_whatever_its_strides_and_dtype(kind, is_shared):
-    layout, values = flatten(VALUES[kind])
-    [array] = layout.empty(2)
-    assert quick_writer(layout, [array], is_shared=is_shared)(VALUES[kind], 0)
+    spec, values = flatten(VALUES[kind])
+    [array] = spec.empty(2)
+    assert quick_writer(spec, [array], is_shared=is_shared)(VALUES[kind], 0)
     write_leaves([array], values, 1, is_shared=is_shared)
     assert array.tobytes() == 2 * VALUES[kind].tobytes()
 
@@ -69,25 +69,25 @@ def test_an_array_is_written_whatever_its_strides_and_dtype(kind, is_shared):
 def test_objects_in_records_are_not_copied_as_bytes():
     member = object()
     value = np.array([(member,)] * 500, [("member", object)])
-    layout, values = flatten(value)
-    [array], before = layout.empty(2), sys.getrefcount(member)
-    assert quick_writer(layout, [array], is_shared=True)(value, 0)
+    spec, values = flatten(value)
+    [array], before = spec.empty(2), sys.getrefcount(member)
+    assert quick_writer(spec, [array], is_shared=True)(value, 0)
     write_leaves([array], values, 1, is_shared=True)
     assert sys.getrefcount(member) == before + 1000
 
 
 def test_keys_are_never_taken_for_code():
     sample = {"']; 1/0 #\n": 1, "{body}": (np.ones(3), 2.5), "row": True}
-    layout, _ = flatten(sample)
-    arrays = layout.empty(1)
-    write = quick_writer(layout, arrays, is_shared=True)
+    spec, _ = flatten(sample)
+    arrays = spec.empty(1)
+    write = quick_writer(spec, arrays, is_shared=True)
     assert write(sample, 0)
     assert [array.tolist() for array in arrays] == [[1], [True], [[1, 1, 1]], [2.5]]
     assert not write({"other": 1, "{body}": (np.ones(3), 2.5), "row": True}, 0)
 
 
 def test_writers_for_other_shapes_share_their_code_but_not_their_checks():
-    layouts = [flatten(np.ones(size))[0] for size in (2, 3)]
-    short, long = (quick_writer(each, each.empty(1), is_shared=False) for each in layouts)
+    specs = [flatten(np.ones(size))[0] for size in (2, 3)]
+    short, long = (quick_writer(each, each.empty(1), is_shared=False) for each in specs)
     assert short.__code__ is long.__code__
     assert [write(np.ones(3), 0) for write in (short, long, short)] == [False, True, False]

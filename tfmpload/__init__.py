@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from tfmpload.errors import Error, SampleError, SampleTimeout, StatusError, WorkerError
 from tfmpload.loader import Loader
-from tfmpload.order.draws import rng, sample_info
+from tfmpload.samples.draws import rng, sample_info
 
 if TYPE_CHECKING:
+    from tfmpload.keras.checkpoint.callback import CheckpointCallback
+    from tfmpload.keras.monitor.callback import Monitor
     from tfmpload.order.samplers import Balanced, Blocks, Buckets, Weighted
     from tfmpload.pool import Pool
-    from tfmpload.preloading import preload
+    from tfmpload.preloading.preload import preload
     from tfmpload.samples.augment import random_flip
-    from tfmpload.samples.folders import class_folders
     from tfmpload.samples.pad import Pad
-    from tfmpload.tf.checkpoint import CheckpointCallback
+    from tfmpload.sources.folders import class_folders
     from tfmpload.tf.dataset import make_dataset
-    from tfmpload.tf.monitor import Monitor
 
 __all__ = [
     "Balanced",
@@ -46,17 +46,17 @@ __all__ = [
 # Workers import this package, and must not import TensorFlow with it.
 _LAZY = {
     "make_dataset": "tfmpload.tf.dataset",
-    "CheckpointCallback": "tfmpload.tf.checkpoint",
-    "Monitor": "tfmpload.tf.monitor",
+    "CheckpointCallback": "tfmpload.keras.checkpoint.callback",
+    "Monitor": "tfmpload.keras.monitor.callback",
     "Balanced": "tfmpload.order.samplers",
     "Blocks": "tfmpload.order.samplers",
     "Buckets": "tfmpload.order.samplers",
     "Weighted": "tfmpload.order.samplers",
     "Pad": "tfmpload.samples.pad",
     "random_flip": "tfmpload.samples.augment",
-    "class_folders": "tfmpload.samples.folders",
+    "class_folders": "tfmpload.sources.folders",
     "Pool": "tfmpload.pool",
-    "preload": "tfmpload.preloading",
+    "preload": "tfmpload.preloading.preload",
 }
 
 

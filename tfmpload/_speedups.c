@@ -1,6 +1,6 @@
 /* Two loops of a worker that NumPy can't run at full speed.
  *
- * This module is optional. Without it, order/twister.py and samples/arrays.py get the same bytes
+ * This module is optional. Without it, samples/twister.py and samples/arrays.py get the same bytes
  * from NumPy, more slowly.
  */
 #define PY_SSIZE_T_CLEAN

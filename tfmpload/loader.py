@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-from tfmpload import arguments
-from tfmpload.batches.feed import Feed
-from tfmpload.batches.pending import Batch
+from tfmpload import options
+from tfmpload.batching.feed import Feed
+from tfmpload.batching.pending import Batch
+from tfmpload.cursor import Cursor, Progress
 from tfmpload.errors import Error, SampleError
 from tfmpload.order.plan import Position
 from tfmpload.order.sampler import Sampler
-from tfmpload.progress import Cursor, Progress
 from tfmpload.stats import Meter, pool_figures
 from tfmpload.status import Place, Status, StatusCodec
 
@@ -71,11 +71,11 @@ class Loader:
         timeout: float | None = None,
         backend: Literal["processes", "ray"] = "processes",
     ) -> None:
-        recipe = arguments.recipe(source, load, collate, setup, load_batches, batch_size)
-        faults = arguments.faults(retries, on_error, max_errors, drop_remainder)
-        workers = arguments.workers(num_workers, threads_per_worker, capacity, timeout, backend)
-        order = arguments.sampler(sampler, shuffle)
-        plan = arguments.plan(
+        recipe = options.recipe(source, load, collate, setup, load_batches, batch_size)
+        faults = options.faults(retries, on_error, max_errors, drop_remainder)
+        workers = options.workers(num_workers, threads_per_worker, capacity, timeout, backend)
+        order = options.sampler(sampler, shuffle)
+        plan = options.plan(
             len(recipe.source), batch_size, order, seed, same_each_epoch, drop_remainder, shard
         )
         self._feed = Feed(recipe, faults, workers, plan.order.batch_size)

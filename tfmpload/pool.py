@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tfmpload import arguments, checks
+from tfmpload import checks, options
 from tfmpload.calls.job import CallJob
 from tfmpload.calls.mapper import Mapper, Run
-from tfmpload.workers import functions
-from tfmpload.workers.parcel import pack
+from tfmpload.executor import functions
+from tfmpload.executor.payload import pack
 
 
 class Pool:
@@ -40,7 +40,7 @@ class Pool:
         capacity: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        workers = arguments.workers(num_workers, 1, capacity, timeout, "processes")
+        workers = options.workers(num_workers, 1, capacity, timeout, "processes")
         job = CallJob(
             functions.checked("function", function),
             None if setup is None else functions.checked("setup", setup),

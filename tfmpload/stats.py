@@ -7,10 +7,10 @@ from typing import Any
 
 import psutil
 
-from tfmpload.batches.feed import Feed
-from tfmpload.batches.pending import Batch
-from tfmpload.workers import resources
-from tfmpload.workers.buffer import Buffer
+from tfmpload.batching.feed import Feed
+from tfmpload.batching.pending import Batch
+from tfmpload.executor import resources
+from tfmpload.executor.buffer import Buffer
 
 
 class Meter:

@@ -13,7 +13,7 @@ import numpy as np
 from tfmpload.errors import StatusError
 from tfmpload.order.permutation import Indices
 from tfmpload.order.plan import Order, Plan, Position
-from tfmpload.samples.names import names_digest
+from tfmpload.sources.digest import names_digest
 
 FORMAT = 1
 

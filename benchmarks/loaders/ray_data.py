@@ -15,7 +15,7 @@ import tensorflow as tf
 from benchmarks.loaders.base import Loader, grid
 from benchmarks.loaders.handover import dtypes, finish
 from benchmarks.workloads import CORES, Workload
-from tfmpload.workers.ray import cluster
+from tfmpload.executor.ray import cluster
 
 os.environ.pop("RAY_ADDRESS", None)  # The figures are for this machine's cores.
 

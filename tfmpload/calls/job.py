@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from tfmpload.order.draws import draws_for
+from tfmpload.executor.functions import Function, InFile, resolved
+from tfmpload.executor.payload import SHARED_FROM_BYTES
+from tfmpload.executor.protocol import Region, Task, WorkerContext
+from tfmpload.executor.work import Failure
 from tfmpload.samples.arrays import Array
-from tfmpload.workers.functions import Function, InFile, resolved
-from tfmpload.workers.parcel import SHARED_FROM_BYTES
-from tfmpload.workers.protocol import Lane, Region, Task
-from tfmpload.workers.work import Failure
+from tfmpload.samples.draws import draws_for
 
 _CALLS_PER_ROUND = 1 << 40
 
@@ -60,7 +60,7 @@ def unpickled(parts: list[Array]) -> Any:
     return pickle.loads(parts[0].data, buffers=parts[1:])
 
 
-def untransferable(what: str, error: BaseException, lane: Lane) -> Failure:
+def untransferable(what: str, error: BaseException, lane: WorkerContext) -> Failure:
     failure = Failure.of(error, lane)
     advice = "What travels between processes must survive pickle: arrays, strings, plain objects."
     return failure._replace(summary=f"{what}: that {failure.summary}\n{advice}")
@@ -91,7 +91,7 @@ class CallJob:
     def call(self, item: Any) -> Any:
         return self._function(item)
 
-    def run(self, task: Task, lane: Lane) -> Plain | Pickled | Failure | None:
+    def run(self, task: Task, lane: WorkerContext) -> Plain | Pickled | Failure | None:
         if not lane.begin(task.id, 0):
             return None
         round_, place, sent = task.body
@@ -145,7 +145,7 @@ def _script_class(name: str) -> Any:
     return getattr(sys.modules["__main__"], name)
 
 
-def _received(sent: Plain | Pickled | InSlot, lane: Lane) -> Any:
+def _received(sent: Plain | Pickled | InSlot, lane: WorkerContext) -> Any:
     if isinstance(sent, Plain):
         return sent.value
     if isinstance(sent, Pickled):

@@ -13,11 +13,11 @@ from typing import Any, cast
 from tfmpload.calls.job import CallJob, Plain
 from tfmpload.calls.pending import Call, Round
 from tfmpload.errors import Error, SampleError
-from tfmpload.workers.backends import open_buffer
-from tfmpload.workers.buffer import Buffer
-from tfmpload.workers.inline import InlineBuffer
-from tfmpload.workers.parcel import Parcel
-from tfmpload.workers.protocol import Slot, Workers
+from tfmpload.executor.backends import open_buffer
+from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.inline import InlineBuffer
+from tfmpload.executor.payload import Payload
+from tfmpload.executor.protocol import Slot, WorkerOptions
 
 _READ_AHEAD_SECONDS = 0.05  # How long slow items may hold back a result that is ready.
 
@@ -111,7 +111,7 @@ class Run:
 class Mapper:
     """Owns the workers of a job, which start with the first run."""
 
-    def __init__(self, job: CallJob, pack: Callable[[], Parcel], workers: Workers) -> None:
+    def __init__(self, job: CallJob, pack: Callable[[], Payload], workers: WorkerOptions) -> None:
         self._job, self._pack, self._workers = job, pack, workers
         self._rounds = itertools.count()
         self._reset()

@@ -9,11 +9,11 @@ import numpy as np
 
 from tfmpload.calls.job import InSlot, Pickled, Plain, Request, is_atom, unpickled, untransferable
 from tfmpload.errors import SampleError
-from tfmpload.samples.sources import is_plain
-from tfmpload.workers.inline import CallerLane
-from tfmpload.workers.parcel import SHARED_FROM_BYTES, pack
-from tfmpload.workers.protocol import Slot, Task
-from tfmpload.workers.work import Allocate, Failure, Work, short_repr, task_ids
+from tfmpload.executor.inline import CallerLane
+from tfmpload.executor.payload import SHARED_FROM_BYTES, pack
+from tfmpload.executor.protocol import Slot, Task
+from tfmpload.executor.work import Allocate, Failure, Work, short_repr, task_ids
+from tfmpload.sources.columns import is_plain
 
 _MEMORY = 0.9  # How much of one large call is still expected of the next.
 

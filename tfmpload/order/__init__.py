@@ -1,1 +1,1 @@
-"""Which sample comes when, and with which random draws. Pure: no processes."""
+"""Which sample comes when. Nothing here loads anything."""

@@ -1,1 +1,1 @@
-"""What a source and a sample are, and how samples become arrays."""
+"""One sample: its random draws, its spec, and how it becomes a row of a batch."""

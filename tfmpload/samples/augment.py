@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.order.draws import rng
+from tfmpload.samples.draws import rng
 
 
 def random_flip(*arrays: Any, axis: int = 1) -> Any:

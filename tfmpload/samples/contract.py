@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tfmpload.samples.arrays import TEXT
-from tfmpload.samples.layout import Layout, Leaf, Node, child_name
+from tfmpload.samples.spec import Leaf, Node, Spec, child_name
 
 _EMPTY_HINT = (
     " An empty list counts as float32: give it a dtype, as in np.array([], int), or pass "
@@ -25,24 +25,24 @@ class Difference(NamedTuple):
 
 
 class Contract:
-    """An expected batch layout, in which a shape or a size of None allows any.
+    """An expected batch spec, in which a shape or a size of None allows any.
 
     `declared` says that it is the user's `output_signature`, and not inferred from a batch.
     """
 
-    def __init__(self, batch: Layout, *, declared: bool = False) -> None:
+    def __init__(self, batch: Spec, *, declared: bool = False) -> None:
         self.batch = batch
         self.sample = batch.with_shapes([leaf.shape and leaf.shape[1:] for leaf in batch.leaves])
         self.declared = declared
-        self._last_fit: tuple[Layout, bool] | None = None
+        self._last_fit: tuple[Spec, bool] | None = None
 
-    def objection(self, layout: Layout, *, batched: bool) -> str | None:
+    def objection(self, spec: Spec, *, batched: bool) -> str | None:
         """Why this sample or batch doesn't fit, with the way out; None if it does."""
-        if self._last_fit == (layout, batched):
+        if self._last_fit == (spec, batched):
             return None
-        found = difference(layout.tree, (self.batch if batched else self.sample).tree)
+        found = difference(spec.tree, (self.batch if batched else self.sample).tree)
         if found is None:
-            self._last_fit = layout, batched
+            self._last_fit = spec, batched
             return None
         if self.declared:
             return (

@@ -13,7 +13,7 @@ import numpy as np
 from tfmpload import checks
 from tfmpload.samples.arrays import TEXT, Array, Padded, Unfit, to_array
 from tfmpload.samples.contract import difference, unlike_the_others
-from tfmpload.samples.layout import Branch, Leaf, Node, branch_of, child_name, flatten
+from tfmpload.samples.spec import Branch, Leaf, Node, branch_of, child_name, flatten
 
 Shape = tuple[int, ...]
 
@@ -57,16 +57,16 @@ class Pad:
         return f"Pad(value={self.value!r}, multiple_of={self.multiple_of!r})"
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        layouts, rows = [], []
+        specs, rows = [], []
         for place, sample in enumerate(samples):
             try:
-                layout, arrays = flatten(sample)
+                spec, arrays = flatten(sample)
             except Unfit as unfit:
                 unfit.place = place
                 raise
-            layouts.append(layout)
+            specs.append(spec)
             rows.append(arrays)
-        nestings = [_nesting(layout.tree) for layout in layouts]
+        nestings = [_nesting(spec.tree) for spec in specs]
         usual, odd = _vote(dict(enumerate(nestings)))
         if odd is not None and (found := difference(nestings[odd], usual)):
             remedy = " To pad a list of lists or of arrays, make one array of it."
@@ -74,7 +74,7 @@ class Pad:
         parts = list(_parts(usual, _Part("", list(samples), self.value, self.multiple_of)))
         columns = [_alike(part, [row[n] for row in rows]) for n, part in enumerate(parts)]
         shapes = [[array.shape for array in column] for column in columns]
-        return layouts[0].build(
+        return specs[0].build(
             [
                 _padded(part, column, _multiples(part, own, shapes))
                 for part, column, own in zip(parts, columns, shapes, strict=True)

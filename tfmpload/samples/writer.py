@@ -1,6 +1,6 @@
 """Writes samples into the rows of a batch. This is the hot path of a worker.
 
-A call for each leaf would cost more than writing a small one. So each layout gets a function of
+A call for each leaf would cost more than writing a small one. So each spec gets a function of
 its own, put together as text. For an image and a label, its body is:
 
     if type(v0) is not c0 or len(v0) != 2: return False
@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.samples.arrays import TEXT, Array, set_row
-from tfmpload.samples.layout import Layout, Leaf, Node
+from tfmpload.samples.spec import Leaf, Node, Spec
 
 Write = Callable[[Any, int], bool]
 
@@ -48,17 +48,17 @@ def writer_for(set_row, {arrays}):
 """
 
 
-def quick_writer(layout: Layout, arrays: list[Array], *, is_shared: bool) -> Write:
+def quick_writer(spec: Spec, arrays: list[Array], *, is_shared: bool) -> Write:
     """Returns `write(sample, row)`, which handles the plain cases and says False to the rest.
 
     After a False the row may be half written, and the sample has to go through `flatten`.
     `is_shared` says that another process will read the arrays, and this one won't.
     """
-    return _compiled(layout)(set_row if is_shared else operator.setitem, *arrays)
+    return _compiled(spec)(set_row if is_shared else operator.setitem, *arrays)
 
 
 def write_leaves(arrays: list[Array], values: list[Array], row: int, *, is_shared: bool) -> None:
-    """The way for a sample that `flatten` has found to be of the arrays' layout."""
+    """The way for a sample that `flatten` has found to be of the arrays' spec."""
     for array, value in zip(arrays, values, strict=True):
         if is_shared and _is_bulk(Leaf(value.dtype, value.shape)):
             set_row(array, row, value)
@@ -72,10 +72,10 @@ def _is_bulk(leaf: Leaf) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(layout: Layout) -> Callable[..., Write]:
+def _compiled(spec: Spec) -> Callable[..., Write]:
     code = _Code()
-    body = f"\n{' ' * 12}".join(code.lines(layout.tree, "v0"))
-    arrays = ", ".join(f"a{number}" for number in range(len(layout.leaves)))
+    body = f"\n{' ' * 12}".join(code.lines(spec.tree, "v0"))
+    arrays = ", ".join(f"a{number}" for number in range(len(spec.leaves)))
     text = _TEMPLATE.format(arrays=arrays, body=body)
     names = {"ndarray": np.ndarray, **code.constants}
     exec(_bytecode(text), names)
@@ -84,7 +84,7 @@ def _compiled(layout: Layout) -> Callable[..., Write]:
 
 @functools.lru_cache(maxsize=256)
 def _bytecode(text: str) -> CodeType:
-    """Samples of ever new shapes have ever new layouts, but the same text."""
+    """Samples of ever new shapes have ever new specs, but the same text."""
     return compile(text, "<tfmpload writer>", "exec")
 
 

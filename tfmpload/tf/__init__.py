@@ -1,1 +1,1 @@
-"""Everything that imports TensorFlow or Keras."""
+"""The `tf.data.Dataset` over a loader."""

@@ -12,7 +12,7 @@ import gc
 import threading
 from typing import Any
 
-from tfmpload.workers.buffer import is_buffer_thread
+from tfmpload.executor.buffer import is_buffer_thread
 
 _MAIN = threading.main_thread().ident
 _ITERATORS = ("OwnedIterator", "OwnedMultiDeviceIterator")

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import tensorflow as tf
 
-from tfmpload.batches.run import can_form_runs, most_together
-from tfmpload.batches.seat import SMALL_BYTES
+from tfmpload.batching.run import can_form_runs, most_together
+from tfmpload.batching.seat import SMALL_BYTES
 from tfmpload.loader import Loader
 from tfmpload.order.plan import Position
 from tfmpload.samples.arrays import Array, aligned_empty

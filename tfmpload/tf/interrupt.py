@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tfmpload.workers.buffer import interrupt_waiting
+from tfmpload.executor.buffer import interrupt_waiting
 
 _LOOK_SECONDS = 0.1
 _LOOKS = 50

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfmpload.errors import Error
+from tfmpload.executor.buffer import close_all
 from tfmpload.tf import garbage
-from tfmpload.workers.buffer import close_all
 
 _QUIET_SECONDS = 0.25
 _PATIENCE_SECONDS = 1.0

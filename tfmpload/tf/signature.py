@@ -11,7 +11,7 @@ from tfmpload.loader import Loader
 from tfmpload.order.plan import Position
 from tfmpload.samples.arrays import TEXT
 from tfmpload.samples.contract import Contract
-from tfmpload.samples.layout import Branch, Layout, Leaf, Node, branch_of
+from tfmpload.samples.spec import Branch, Leaf, Node, Spec, branch_of
 
 
 def inferred(loader: Loader) -> Contract:
@@ -20,7 +20,7 @@ def inferred(loader: Loader) -> Contract:
     known = feed.stream.contract
     if known is not None and known.declared:
         return known
-    first = feed.first_layout(plan, loader._progress.start)
+    first = feed.first_spec(plan, loader._progress.start)
     is_static = plan.order.drop_remainder and not feed.recipe.items_are_batches
     shapes = []
     for _, shape in first.leaves:
@@ -32,16 +32,16 @@ def inferred(loader: Loader) -> Contract:
 
 
 def declared(loader: Loader, output_signature: Any) -> Contract:
-    layout = Layout(_node(output_signature))
+    spec = Spec(_node(output_signature))
     if loader._feed.recipe.is_rowwise:
-        for leaf in layout.leaves:
+        for leaf in spec.leaves:
             _check_rows(loader, leaf.shape)
-    return Contract(layout, declared=True)
+    return Contract(spec, declared=True)
 
 
 def element_spec(contract: Contract) -> Any:
-    layout = contract.batch
-    return layout.build([tf.TensorSpec(shape, _tf_dtype(dtype)) for dtype, shape in layout.leaves])
+    spec = contract.batch
+    return spec.build([tf.TensorSpec(shape, _tf_dtype(dtype)) for dtype, shape in spec.leaves])
 
 
 def _check_rows(loader: Loader, shape: Any) -> None:

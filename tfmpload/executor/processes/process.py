@@ -1,0 +1,126 @@
+"""The parent's handle on one worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from tfmpload.errors import WorkerError
+from tfmpload.executor import forks
+from tfmpload.executor import heartbeat as beacon
+from tfmpload.executor.environment import worker_environment
+from tfmpload.executor.processes.channel import Channel
+from tfmpload.executor.protocol import Activity
+from tfmpload.executor.shared_memory import nameless_file
+
+# A fresh interpreter: a fork of a process with TensorFlow's threads can deadlock, and
+# multiprocessing's spawn would run the user's script again, with its import of TensorFlow.
+_PROGRAM = """\
+import json, sys  # tfmpload worker
+sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1])
+from tfmpload.executor.processes.worker import main
+main(*arguments)
+"""
+
+# Ctrl-C is for the parent alone. A new session does that too, but Linux may then schedule the
+# worker as a group of its own, where its niceness counts for nothing.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
+
+
+class Launcher:
+    """Starts workers in the surroundings that the parent had at first, so that all are alike."""
+
+    def __init__(self, parcel: int, arena: int, threads: int) -> None:
+        self.shared, self.threads = (parcel, arena), threads
+        self.environment = {**os.environ, **worker_environment()}
+        self.folder = os.getcwd()
+        # The package may have been found through an import hook, or in another directory.
+        self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]
+        self.argv = list(sys.argv) if sum(map(len, sys.argv)) < 1 << 14 else sys.argv[:1]
+
+
+class Process:
+    def __init__(self, launcher: Launcher) -> None:
+        self._threads = launcher.threads
+        try:
+            with forks.lock, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+                mine, other = socket.socketpair()
+                ours.enter_context(mine).setblocking(False)
+                theirs.enter_context(other).setblocking(True)
+                lifeline, held_end = os.pipe()
+                theirs.callback(os.close, lifeline)
+                ours.callback(os.close, held_end)
+                self._notes = nameless_file("beacon")
+                ours.callback(os.close, self._notes)
+                os.write(self._notes, bytes(beacon.size(launcher.threads)))
+                descriptors = (other.fileno(), lifeline, self._notes, *launcher.shared)
+                self._process = _spawn(launcher, descriptors)
+                self._descriptors = ours.pop_all()
+                forks.inheritances.add(self)
+        except OSError as error:
+            raise WorkerError(
+                f"A worker process could not be started: {error}. Use fewer workers, or "
+                "num_workers=0 to load in this process."
+            ) from error
+        self.pid = self._process.pid
+        self.channel = Channel(mine)
+        self._stacks = beacon.Stacks(self._notes, launcher.threads)
+
+    def activities(self) -> list[Activity]:
+        return beacon.read(self._notes, self._threads)
+
+    def stack(self) -> str:
+        return self._stacks.read(self.pid if self._process.poll() is None else None)
+
+    def cause_of_death(self) -> tuple[str, bool]:
+        """For a worker whose socket has closed: the words, and whether it was killed."""
+        if not self.has_ended(1.0):
+            return "a closed connection", False
+        code = self._process.returncode
+        if code >= 0:
+            return f"exit code {code}", False
+        names = {number.value: number.name for number in signal.Signals}
+        return f"signal {names.get(-code, -code)}", -code in (signal.SIGKILL, signal.SIGTERM)
+
+    def has_ended(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(seconds, 0))
+        return self._process.returncode is not None
+
+    def dismiss(self) -> None:
+        """Lets an idle worker exit by itself, and so flush the files that `load` has written."""
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> None:
+        """Ends it, and whatever `load` has started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.has_ended(2.0)  # One that is stuck in the kernel runs no more code either.
+        with forks.lock:
+            self._descriptors.close()
+
+    def disown(self) -> None:
+        self._descriptors.close()
+        self._process.returncode = 0  # It is not the forked child's to wait for.
+
+
+def _spawn(launcher: Launcher, descriptors: tuple[int, ...]) -> subprocess.Popen[bytes]:
+    arguments = json.dumps([launcher.path, launcher.argv, [*descriptors, launcher.threads]])
+    return subprocess.Popen(
+        [sys.executable, "-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, arguments],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=launcher.environment,
+        cwd=launcher.folder,
+        **_OWN_GROUP,
+    )

@@ -1,0 +1,168 @@
+"""What the parent, a pool and its workers know of each other."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from tfmpload.samples.arrays import Array
+
+ALL_ROWS = -1  # Stands for a row while a task works on all of its rows at once.
+MESSAGE_SECONDS = 0.11  # Long enough to hide a message's cost, short enough to share out work.
+
+Region = tuple[int, int, int, int]  # A segment's start and size, then a part's offset and size.
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """The arguments that say how many workers there are, and how far ahead they run."""
+
+    count: int | None = None
+    threads: int = 1
+    capacity: int | None = None
+    timeout: float | None = None
+    backend: str = "processes"
+
+
+class Slot(NamedTuple):
+    """Shared memory that stays reserved for as long as `memory`, or a view of it, is alive."""
+
+    region: Region
+    memory: Array
+
+
+class Task(NamedTuple):
+    id: int
+    rows: list[int]
+    body: Any
+    in_place: bool = False  # Its arrays go into a slot, so that its result is small.
+    alone: bool = False  # Run its rows one by one, so that a crash or a hang has only one suspect.
+
+
+class Message(NamedTuple):
+    """Tasks for one thread of a worker, to be run in order."""
+
+    tasks: list[Task]
+    deadline: float  # No row starts after this `time.monotonic()`: it goes to another worker.
+    queued: bool  # It waits behind another. If not, its first row ignores the deadline.
+
+
+class WorkerContext(Protocol):
+    """What a job may ask of the thread that runs it."""
+
+    in_caller: bool
+
+    def begin(self, task: int, row: int) -> bool:
+        """Notes the current row, so that a crash has a name. False: the deadline has passed."""
+
+    def rest(self) -> None:
+        """Notes that the time until the next `begin` is nobody's fault."""
+
+    def view(self, region: Region, *, fills: bool = False) -> Array:
+        """The memory of a slot. `fills` says that much of it is about to be written."""
+
+    def spread(self, function: Callable[[WorkerContext, slice], Any], count: int) -> list[Any]:
+        """Calls the function with a lane and each part of `range(count)`, on all threads."""
+
+
+class Job(Protocol):
+    """The code that every worker gets a copy of."""
+
+    def setup(self) -> None: ...
+
+    def run(self, task: Task, lane: WorkerContext) -> Any:
+        """A result for `Work.accept`, or None if the deadline passed before the first row."""
+
+
+class Ready(NamedTuple):
+    worker: int
+
+
+class Replied(NamedTuple):
+    worker: int
+    results: list[tuple[int, Any]]  # Task ids, with what `Job.run` returned.
+    seconds: float | None  # The time of the whole message, if these are its last results.
+    has_tensorflow: bool
+
+
+class Failed(NamedTuple):
+    """The job could not be unpickled or set up."""
+
+    worker: int
+    traceback: str
+
+
+class Died(NamedTuple):
+    worker: int
+    cause: str  # Such as "signal SIGSEGV" or "exit code 3".
+    from_outside: bool  # Killed, and so perhaps through no fault of its own.
+
+
+Event = Ready | Replied | Failed | Died
+
+
+class Activity(NamedTuple):
+    """A row that one of a worker's threads is at."""
+
+    task: int
+    row: int
+    seconds: float | None  # None while it rests.
+
+
+class Backend(ABC):
+    """Starts workers and carries messages. It decides nothing; see `Supervisor` for that.
+
+    One thread makes all calls but `wake` and `allocate`. None but `wait` may wait on a worker.
+    """
+
+    message_seconds = MESSAGE_SECONDS
+    has_slots = False  # Whether `allocate` gives any.
+
+    @abstractmethod
+    def add(self) -> int:
+        """Starts a worker and returns its id. `Ready`, `Failed` or `Died` will follow."""
+
+    @abstractmethod
+    def remove(self, worker: int) -> None:
+        """Ends a worker, also one that `Died`. It will write nothing more, and cause no event."""
+
+    @abstractmethod
+    def send(self, worker: int, message: Message) -> None: ...
+
+    @abstractmethod
+    def wait(self, timeout: float | None) -> list[Event]: ...
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Makes `wait` return."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Slot | None:
+        """Memory that all workers can write to; None if they share none with the parent."""
+
+    def expect(self, entries: int) -> None:  # noqa: B027
+        """Tells how many entries the buffer holds, so that memory for them can be kept at hand."""
+
+    @abstractmethod
+    def activities(self, worker: int) -> list[Activity]:
+        """What the worker is doing, or was doing when it died."""
+
+    @abstractmethod
+    def stack(self, worker: int) -> str:
+        """The worker's Python stack, now or when it crashed; empty if it can't be had."""
+
+    @abstractmethod
+    def private_bytes(self, worker: int) -> int: ...
+
+    @abstractmethod
+    def fitting_count(self, worker_bytes: int) -> int:
+        """How many workers of this size there is room for."""
+
+    @abstractmethod
+    def pid(self, worker: int) -> int | None:
+        """Its process id, if it runs on this machine."""
+
+    @abstractmethod
+    def close(self) -> None: ...

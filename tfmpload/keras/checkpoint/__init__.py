@@ -1,0 +1,1 @@
+"""`CheckpointCallback`: what it saves, where, and how `fit` goes on from there."""

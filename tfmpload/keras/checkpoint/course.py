@@ -1,0 +1,150 @@
+"""Where `fit` is in its loaders' streams, by counting steps: tf.data reads ahead of them."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from tfmpload.errors import StatusError
+from tfmpload.keras import internals
+from tfmpload.keras.checkpoint.store import State
+from tfmpload.loader import Loader
+from tfmpload.order.plan import Position
+from tfmpload.status import Status
+from tfmpload.tf.trackable import Bookmark
+
+
+class Course:
+    """A pass is what one tf.data iterator gives: as many epochs of the loader as it repeats."""
+
+    def __init__(self, fit: internals.Fit, loaders: list[Loader]) -> None:
+        self._fit = fit
+        self._cardinality = _checked_cardinality(fit, loaders[0])
+        self._training = Bookmark(loaders[0])
+        self._pass_end = 0.0  # The loader's epoch that the pass stops short of.
+        self._is_open = False
+
+        self._validation: Bookmark | None = None
+        self._validation_steps = 0
+        found = internals.origin(fit.validation_data)
+        if found and found.loader is loaders[0] and self._cardinality > len(loaders[0]):
+            raise ValueError(
+                "A repeated dataset can't share its loader with validation_data, because each "
+                "moves the other's position. Call make_dataset once for each."
+            )
+        if found and found.loader is not loaders[0] and not found.obstacles:
+            self._validation = Bookmark(found.loader)
+            calls = -(-(fit.validation_steps or 0) // fit.steps_per_execution)
+            self._validation_steps = int(
+                min(calls * fit.steps_per_execution or math.inf, _length(found.cardinality), 2**62)
+            )
+        self._others = loaders[1:]
+        if found and found.loader not in loaders:
+            self._others = [*self._others, found.loader]
+
+    def read(self) -> State:
+        return {
+            "training": self._training.status(),
+            "pass_end": None if self._pass_end == math.inf else int(self._pass_end),
+            "others": [self._status_of(loader) for loader in self._others],
+        }
+
+    def assign(self, state: State) -> None:
+        """Raises StatusError if a status doesn't fit, and then moves no loader."""
+        # A loader that has been added since starts where it stands.
+        loaders = [self._training.loader, *self._others]
+        places = [
+            (loader, loader._codec.decode(status, loader._progress.place()))
+            for loader, status in zip(loaders, [state["training"], *state["others"]], strict=False)
+        ]
+        for loader, place in places:
+            loader._seek(place)
+        self._training = Bookmark(self._training.loader)
+        self._validation = self._validation and Bookmark(self._validation.loader)
+        self._begin_pass()
+        if state["pass_end"] is not None and self._cardinality < math.inf:
+            self._pass_end = min(self._pass_end, state["pass_end"])
+
+    def begin_epoch(self, step: int) -> int:
+        """Puts the loader where this step of the epoch reads. Gives the first step to run."""
+        begins_pass = not step and not self.left
+        if begins_pass:
+            self._begin_pass()
+        if begins_pass or not self._is_open:
+            self._fit.drop_iterator()
+            self._training.go_back()
+            self._is_open = True
+        if step and self._cardinality < math.inf:  # The batch size may have changed.
+            done = int(self._cardinality - self.left)
+            step = min(step, done) if self._fit.steps_per_epoch else done
+        return step - step % self._fit.steps_per_execution
+
+    @property
+    def left(self) -> float:
+        """The batches that the pass has still to give."""
+        loader, position = self._training.loader, self._training.position
+        if position.epoch >= self._pass_end:
+            return 0
+        whole_epochs = self._pass_end - position.epoch - 1
+        return loader._progress.plan.remaining(position) + whole_epochs * len(loader)
+
+    def count_execution(self) -> int:
+        """Counts one call of the train function, and gives the batches that it has trained."""
+        batches = int(min(self._fit.steps_per_execution, self.left))
+        self._training.advance(batches)
+        return batches
+
+    def begin_validation(self) -> None:
+        if self._validation:
+            self._validation.go_back()
+
+    def count_validation(self) -> None:
+        if mark := self._validation:
+            before = mark.position
+            mark.advance(self._validation_steps)
+            # An epoch that is left unfinished is read again.
+            epoch = mark.position.epoch
+            mark.position = before if epoch == before.epoch else Position(epoch, 0)
+
+    def end(self) -> None:
+        """Leaves the loaders at what was trained and evaluated, not at what was read ahead."""
+        self._fit.drop_iterator()
+        self._training.go_back()
+        self.begin_validation()
+
+    def _begin_pass(self) -> None:
+        repeats = self._cardinality / len(self._training.loader)
+        self._pass_end = self._training.position.epoch + repeats
+
+    def _status_of(self, loader: Loader) -> Status:
+        if self._validation and self._validation.loader is loader:
+            return self._validation.status()
+        return Bookmark(loader).status()
+
+
+def _length(cardinality: int) -> float:
+    return math.inf if cardinality == tf.data.INFINITE_CARDINALITY else cardinality
+
+
+def _checked_cardinality(fit: internals.Fit, loader: Loader) -> float:
+    found = internals.origin(fit.data)
+    if found is None or found.loader is not loader:
+        raise StatusError(
+            "fit doesn't read the dataset that CheckpointCallback was given, or not that alone. "
+            "Give both the result of one make_dataset call; in a list, it comes first."
+        )
+    if found.obstacles:
+        raise StatusError(
+            f"The steps of fit no longer match the loader's batches, after "
+            f"{' and '.join(found.obstacles)}, so CheckpointCallback can't tell where to resume. "
+            "Only map, prefetch and repeat may follow make_dataset. Shuffle and batch with its "
+            "own arguments, and shorten epochs with repeat() and steps_per_epoch."
+        )
+    length = _length(found.cardinality)
+    if len(loader) < length < math.inf and fit.steps_per_execution > 1:
+        raise StatusError(
+            "CheckpointCallback can't resume repeat(count) with steps_per_execution. "
+            "Use repeat() without a count, and steps_per_epoch."
+        )
+    return length

@@ -1,0 +1,177 @@
+"""What a model and its callbacks remember from step to step, as arrays and back."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmpload.errors import StatusError
+from tfmpload.keras import internals
+from tfmpload.keras.checkpoint.store import State
+
+Named = list[tuple[str, Any]]
+
+
+def read_model(model: Any) -> State:
+    seed = internals.global_seed()
+    return {
+        "variables": _read(model, _variables(model), model.non_trainable_variables),
+        "metrics": _read(model, _metrics(model), model.metrics_variables),
+        "global_seed": None if seed is None else seed.numpy(),
+    }
+
+
+def prepare_model(model: Any, state: State, first_batch: Callable[[], Any]) -> None:
+    """Makes the variables that the first step would. Raises StatusError unless the state fits."""
+    if _difference(state["variables"] + state["metrics"], _variables(model) + _metrics(model)):
+        _build(model, first_batch)
+    if difference := _difference(state["variables"], _variables(model)):
+        raise StatusError(f"It is of another model or optimizer: {difference}.")
+
+
+def assign_variables(model: Any, state: State) -> None:
+    _assign(model, state["variables"], _variables(model))
+    if state["global_seed"] is not None:
+        internals.global_seed(create=True).assign(state["global_seed"])
+
+
+def assign_metrics(model: Any, state: State) -> None:
+    if difference := _difference(state["metrics"], _metrics(model)):
+        warnings.warn(
+            f"The checkpoint has other metrics: {difference}. "
+            "This epoch's logs will cover only the steps from here on.",
+            stacklevel=2,
+        )
+    else:
+        _assign(model, state["metrics"], _metrics(model))
+
+
+def read_callbacks(callbacks: list[Any]) -> State:
+    states = {}
+    for key, callback, names in _stateful(callbacks):
+        if names:
+            states[key] = {name: getattr(callback, name, None) for name in names}
+        else:
+            states[key] = copy.deepcopy(callback.state_dict())
+    return states
+
+
+def assign_callbacks(callbacks: list[Any], states: State) -> None:
+    for key, callback, names in _stateful(callbacks):
+        if key not in states:
+            continue
+        state = copy.deepcopy(states[key])
+        if not names:
+            callback.load_state_dict(state)
+            continue
+        if state.get("best") is not None:
+            internals.settle_monitor(callback)
+        vars(callback).update(state)
+
+
+def has_stopped_early(callbacks: list[Any]) -> bool:
+    return any(
+        isinstance(each, keras.callbacks.EarlyStopping)
+        and each.stopped_epoch > 0
+        and each.wait >= max(each.patience, 1)
+        for each in callbacks
+    )
+
+
+def _stateful(callbacks: list[Any]) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    """Each with a key that outlasts a change of their order, and its attributes, if known."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        kinds = [
+            (k, names) for k, names in internals.CALLBACK_STATE.items() if isinstance(callback, k)
+        ]
+        if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+            kinds.append((type(callback), ()))
+        for kind, names in kinds:
+            key = f"{kind.__name__} {getattr(callback, 'monitor', '')}".strip()
+            seen[key] += 1
+            yield f"{key} {seen[key]}", callback, names
+
+
+def _variables(model: Any) -> Named:
+    # `variables` has the seeds of Dropout and its like, which `weights` leaves out.
+    named = _plainly_named(model.variables)
+    for _, optimizer in sorted(vars(model).items()):  # A GAN has more than one.
+        if isinstance(optimizer, keras.optimizers.Optimizer):
+            named += [(type(optimizer).__name__, each) for each in optimizer.variables]
+    return named
+
+
+def _metrics(model: Any) -> Named:
+    return _plainly_named(model.metrics_variables)
+
+
+def _plainly_named(variables: list[Any]) -> Named:
+    """Without the numbers that Keras adds, which depend on what the process has built before."""
+    return [(re.sub(r"_\d+$", "", each.name), each) for each in variables]
+
+
+def _read(model: Any, variables: Named, local: list[Any]) -> list[State]:
+    """Each replica has a value of its own for the `local` ones, such as its moving mean."""
+    local_ids, entries = set(map(id, local)), []
+    for name, variable in variables:
+        entry: State = {"name": name, "value": np.asarray(variable.numpy())}
+        if id(variable) in local_ids and len(replicas := _replicas(model, variable)) > 1:
+            parts = [np.asarray(each.numpy()) for each in replicas]
+            if not all(np.array_equal(part, entry["value"]) for part in parts):
+                entry["replicas"] = parts
+        entries.append(entry)
+    return entries
+
+
+def _assign(model: Any, entries: list[State], variables: Named) -> None:
+    for entry, (_, variable) in zip(entries, variables, strict=True):
+        variable.assign(entry["value"])
+        if len(replicas := _replicas(model, variable)) == len(entry.get("replicas", ())):
+            for replica, value in zip(replicas, entry["replicas"], strict=True):
+                replica.assign(value)
+
+
+def _replicas(model: Any, variable: Any) -> tuple[Any, ...]:
+    return tuple(model.distribute_strategy.experimental_local_results(variable.value))
+
+
+def _difference(entries: list[State], variables: Named) -> str | None:
+    saved = [f"{e['name']} {np.shape(e['value'])} {e['value'].dtype}" for e in entries]
+    own = [f"{name} {tuple(each.shape)} {each.value.dtype.name}" for name, each in variables]
+    for number, pair in enumerate(itertools.zip_longest(saved, own, fillvalue="missing")):
+        if pair[0] != pair[1]:
+            return (
+                f"variable {number} is {pair[0]} there and {pair[1]} here "
+                f"({len(saved)} and {len(own)} in all)"
+            )
+    return None
+
+
+def _build(model: Any, first_batch: Callable[[], Any]) -> None:
+    strategy = model.distribute_strategy
+    if strategy.num_replicas_in_sync > 1:  # `fit` has built it.
+        return
+    if not model.run_eagerly:  # Tracing trains nothing, and suits any train_step.
+        step = tf.autograph.experimental.do_not_convert(
+            lambda batch: strategy.run(model.train_step, args=(batch,))
+        )
+        tf.function(step).get_concrete_function(first_batch())
+    elif type(model).train_step is keras.Model.train_step:
+        model.test_on_batch(*keras.utils.unpack_x_y_sample_weight(first_batch()))
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_weights)
+    else:  # Only running it shows which variables it makes, so the step is taken back.
+        variables = _variables(model)
+        before = _read(model, variables, [])
+        model.train_step(first_batch())
+        _assign(model, before, variables)

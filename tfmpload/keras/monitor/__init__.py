@@ -1,0 +1,1 @@
+"""`Monitor`: its measurements, advice and plot."""

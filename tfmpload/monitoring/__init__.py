@@ -1,1 +1,0 @@
-"""What `Monitor` records, what it concludes and what it draws. None of this needs TensorFlow."""

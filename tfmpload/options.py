@@ -1,0 +1,119 @@
+"""Checks a loader's arguments once, and groups them for the parts that need them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tfmpload import checks
+from tfmpload.batching.job import ErrorPolicy, LoadOptions
+from tfmpload.executor import backends, functions
+from tfmpload.executor.protocol import WorkerOptions
+from tfmpload.order.plan import Order, Plan
+from tfmpload.order.sampler import InOrder, Sampler, Shuffled
+from tfmpload.sources.columns import as_source
+from tfmpload.sources.pydataset import Batches, is_sequence
+
+
+def recipe(
+    source: Any, load: Any, collate: Any, setup: Any, load_batches: Any, batch_size: Any
+) -> LoadOptions:
+    if checks.flag("load_batches", load_batches):
+        if load is None:
+            raise ValueError("load_batches=True needs a load function, to make the batch.")
+        if batch_size is None:
+            raise ValueError("load_batches=True needs a batch_size: how many items load gets.")
+    if collate is not None and (load_batches or batch_size is None):
+        other = "load_batches=True" if load_batches else "batch_size=None"
+        raise ValueError(f"collate has nothing to do with {other}: make the batch in load.")
+    if is_sequence(source):
+        if batch_size is not None:
+            raise ValueError("A PyDataset's items are batches already: pass batch_size=None.")
+        source = Batches(source)
+    given = {"load": load, "collate": collate, "setup": setup}
+    checked = {name: functions.checked(name, f) for name, f in given.items() if f is not None}
+    return LoadOptions(
+        as_source(source),
+        load_batches=bool(load_batches),
+        items_are_batches=batch_size is None,
+        **checked,
+    )
+
+
+def faults(retries: Any, on_error: Any, max_errors: Any, drop_remainder: Any) -> ErrorPolicy:
+    if checks.choice("on_error", on_error, "raise", "replace", "drop") == "drop" and drop_remainder:
+        raise ValueError(
+            "drop_remainder promises full batches, and on_error='drop' makes short ones. "
+            "Use on_error='replace'."
+        )
+    return ErrorPolicy(
+        checks.integer("retries", retries, 0), on_error, checks.integer("max_errors", max_errors, 0)
+    )
+
+
+def workers(
+    num_workers: Any, threads: Any, capacity: Any, timeout: Any, backend: Any
+) -> WorkerOptions:
+    return WorkerOptions(
+        checks.optional_integer("num_workers", num_workers, 0),
+        checks.integer("threads_per_worker", threads, 1),
+        checks.optional_integer("capacity", capacity, 1),
+        checks.optional_seconds("timeout", timeout),
+        backends.checked(backend),
+    )
+
+
+def sampler(sampler: Any, shuffle: Any) -> Sampler:
+    shuffles = checks.flag("shuffle", shuffle)
+    if sampler is None:
+        return Shuffled() if shuffles else InOrder()
+    if not isinstance(sampler, Sampler):
+        raise TypeError(
+            f"sampler must be Balanced, Weighted, Buckets or Blocks, not {sampler!r:.80}. "
+            "For an order of your own, reorder the source."
+        )
+    return sampler
+
+
+def plan(
+    length: int,
+    batch_size: Any,
+    sampler: Sampler,
+    seed: Any,
+    same_each_epoch: Any,
+    drop_remainder: Any,
+    shard: Any,
+) -> Plan:
+    size = checks.optional_integer("batch_size", batch_size, 1) or 1
+    repeats = checks.flag("same_each_epoch", same_each_epoch)
+    drops = checks.flag("drop_remainder", drop_remainder)
+    index, count = _shard(shard)
+    sampler.check(length)
+    if seed is None:
+        if count > 1 and not isinstance(sampler, InOrder):
+            raise ValueError(
+                "Shards in a random order need an explicit seed, the same on every host: "
+                "with different ones they would overlap."
+            )
+        seed = np.random.randint(2**53, dtype=np.int64)  # JSON tools keep 53 bits intact.
+    seed = checks.integer("seed", seed, 0)
+    result = Plan(Order(length, size, sampler, seed, repeats, drops, index, count))
+    if not result.steps:
+        raise ValueError(
+            f"drop_remainder=True leaves no batch: an epoch has {result.epoch_length} samples, "
+            f"and a global batch {size * count}. Use a smaller batch_size."
+        )
+    return result
+
+
+def _shard(shard: Any) -> tuple[int, int]:
+    if shard is None:
+        return 0, 1
+    if not isinstance(shard, (tuple, list)) or len(shard) != 2:
+        raise TypeError(f"shard must be a pair (index, count), not {shard!r}.")
+    index = checks.integer("shard's index", shard[0], 0)
+    count = checks.integer("shard's count", shard[1], 1)
+    if index >= count:
+        raise ValueError(f"shard is (index, count) with the index below the count, not {shard!r}.")
+    return index, count

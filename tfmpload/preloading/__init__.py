@@ -1,0 +1,1 @@
+"""`preload`: its fingerprint, its records and their file."""

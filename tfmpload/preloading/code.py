@@ -1,0 +1,187 @@
+"""What decides how a function, class or module behaves, for the fingerprint.
+
+The user's own code counts with all that it refers to. An installed library counts by name.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import functools
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+_LIBRARIES = tuple(
+    os.path.join(os.path.realpath(str(folder)), "")
+    for folder in (
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        sysconfig.get_path("stdlib"),
+        Path(__file__).parents[1],
+    )
+)
+_CACHE_WRAPPER = type(functools.cache(len))
+_WRAPPERS = {
+    staticmethod: "__func__",
+    classmethod: "__func__",
+    property: "fget",
+    functools.cached_property: "func",
+    _CACHE_WRAPPER: "__wrapped__",
+}
+
+# Stored fingerprints name tfmpload's own classes and functions by their modules in the first
+# release. Each that has moved since, and that a source or a `load` can refer to, is listed here.
+_FIRST_MODULES = {
+    "CheckpointCallback": "tfmpload.tf.checkpoint",
+    "Columns": "tfmpload.samples.sources",
+    "Monitor": "tfmpload.tf.monitor",
+    "PandasObjects": "tfmpload.samples.sources",
+    "Preloaded": "tfmpload.preloaded.source",
+    "SampleInfo": "tfmpload.order.draws",
+    "_Data": "tfmpload.preloaded.file",
+    "class_folders": "tfmpload.samples.folders",
+    "preload": "tfmpload.preloading",
+    "rng": "tfmpload.order.draws",
+    "sample_info": "tfmpload.order.draws",
+}
+
+
+def parts_of(value: Any) -> tuple[Any, ...] | None:
+    """None for a value that is not code."""
+    if isinstance(value, types.FunctionType):
+        return _function(value)
+    if isinstance(value, types.CodeType):
+        arguments = value.co_argcount, value.co_kwonlyargcount, value.co_varnames
+        handlers = getattr(value, "co_exceptiontable", b"")
+        return value.co_code, value.co_consts, value.co_names, arguments, handlers
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.ModuleType):
+        return (value.__name__,)
+    if isinstance(value, type):
+        return _class(value)
+    if type(value) in _WRAPPERS:
+        return (getattr(value, _WRAPPERS[type(value)]),)
+    return None
+
+
+def of_file(path: str) -> tuple[str, ...]:
+    """A file that only the workers import, with the user's files that it imports in turn."""
+    return _syntax([Path(path)], [str(Path(path).parent)])
+
+
+def _function(function: types.FunctionType) -> tuple[Any, ...]:
+    closure = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            closure.append(cell.cell_contents)
+    if _is_library(function.__code__.co_filename):
+        wrapped = getattr(function, "__wrapped__", None)
+        made_with = tuple(closure) if wrapped is None else wrapped
+        return *_library_name(function), made_with
+    steps = list(_instructions(function.__code__))
+    names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    used = {name: function.__globals__[name] for name in sorted(names & set(function.__globals__))}
+    attributes = sorted({step.argval for step in steps if step.opcode in dis.hasname})
+    imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    imports += [f"{module}.{name}" for module in imports for name in attributes]
+    return (
+        function.__code__,
+        function.__defaults__,
+        function.__kwdefaults__,
+        vars(function),
+        tuple(closure),
+        used,
+        tuple(_module_members([*used.values(), *closure], attributes, set())),
+        _syntax(_files(imports, []), []),
+    )
+
+
+def _class(kind: type) -> tuple[Any, ...]:
+    if not _is_own(kind.__module__):
+        return _library_name(kind)
+    members = {
+        name: member
+        for name, member in sorted(vars(kind).items())
+        if not name.startswith(("__", "_abc_")) or callable(member)
+    }
+    return kind.__name__, kind.__bases__, members
+
+
+def _library_name(value: Any) -> tuple[str, str]:
+    module, name = value.__module__, value.__qualname__
+    if str(module).startswith("tfmpload."):
+        module = _FIRST_MODULES.get(name.partition(".")[0], module)
+    return module, name
+
+
+def _module_members(values: Iterable[Any], names: list[str], seen: set[str]) -> Iterator[Any]:
+    """What `helpers.resize` may stand for, where `helpers` is a module of the user's."""
+    for value in values:
+        if isinstance(value, types.ModuleType) and value.__name__ not in seen:
+            seen.add(value.__name__)
+            if _is_own(value.__name__):
+                members = [vars(value)[name] for name in names if name in vars(value)]
+                yield from members
+                yield from _module_members(members, names, seen)
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _syntax(files: list[Path], folders: list[str]) -> tuple[str, ...]:
+    """Files that may not be imported here, without their comments and layout."""
+    trees: dict[Path, str] = {}
+    while files:
+        if (file := files.pop()) in trees:
+            continue
+        try:
+            tree = ast.parse(file.read_bytes(), file)
+        except (SyntaxError, ValueError, OSError):  # If it is ever imported, a worker will tell.
+            continue
+        trees[file] = ast.dump(tree)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                files += _files([alias.name for alias in node.names], folders)
+            elif isinstance(node, ast.ImportFrom):
+                base = node.module or ""
+                names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
+                files += _files(names, [str(file.parent)] if node.level else folders)
+    return tuple(trees.values())
+
+
+def _files(modules: list[str], folders: list[str]) -> list[Path]:
+    """The user's files by these module names, found without importing anything."""
+    candidates = (
+        os.path.join(folder, *module.split(".")) + ending
+        for module in filter(None, modules)
+        for folder in (*folders, *sys.path)
+        for ending in (".py", "/__init__.py")
+    )
+    found = (file for file in candidates if os.path.isfile(file) and not _is_library(file))
+    return [Path(file).resolve() for file in found]
+
+
+def _is_own(module_name: str) -> bool:
+    module = sys.modules.get(module_name)
+    if module is None or module_name == "__main__":
+        return module_name == "__main__" or str(module_name).partition(".")[0] not in sys.modules
+    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    return place is not None and not _is_library(place)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library(file: str) -> bool:
+    path = os.path.realpath(file)
+    return file.startswith("<frozen") or path.startswith(_LIBRARIES) or "/site-packages/" in path

@@ -1,0 +1,192 @@
+"""Records in an HDF5 file, which appears only when whole and replaces only its own kind."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import json
+import logging
+import os
+import socket
+import uuid
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from tfmpload.errors import Error
+from tfmpload.preloading.records import Record
+from tfmpload.preloading.source import Preloaded, pour
+
+logger = logging.getLogger("tfmpload")
+
+FORMAT = 1
+_MARK = b"Written by tfmpload.preload\n"  # In the user block, so that a damaged file has it too.
+_USER_BLOCK = 512
+_CHUNK_BYTES = 1 << 20
+
+
+class _Stale(Exception):
+    """The text goes on from the file's name."""
+
+
+def reused(path: Path, fingerprint: str) -> Preloaded | None:
+    """None if the file has to be built. Raises a ValueError for one that isn't ours to replace."""
+    try:
+        return _read(path, fingerprint)
+    except _Stale as reason:
+        logger.warning("%s %s, and is being rebuilt.", path, reason)
+        return None
+
+
+def built(path: Path, fingerprint: str, records: Iterable[Record]) -> Preloaded:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Only this host's drafts are ever swept up: another's lock may not show here.
+    prefix = f".{path.name[:40]}.{socket.gethostname()}."
+    _sweep(path.parent.glob(f"{glob.escape(prefix)}*.tfmpload-draft"))
+    draft = path.with_name(f"{prefix}{uuid.uuid4().hex[:12]}.tfmpload-draft")
+    try:
+        with draft.open("x+b") as file:
+            with contextlib.suppress(OSError):  # Without locks, nothing is swept up either.
+                fcntl.flock(file, fcntl.LOCK_SH)  # An exclusive one would keep out its readers.
+            _write(file, fingerprint, records)
+            _publish(draft, path, fingerprint)
+    finally:
+        draft.unlink(missing_ok=True)
+    with contextlib.suppress(_Stale):
+        if (result := _read(path, fingerprint)) is not None:
+            return result
+    raise _replaced(path)
+
+
+class _Data:
+    """The `records` dataset. It travels as a path, and each process opens the file once."""
+
+    def __init__(self, path: Path, identity: Any, dataset: Any = None) -> None:
+        self._path, self._identity, self._dataset = path, identity, dataset
+
+    def __getitem__(self, span: slice) -> Any:
+        if self._dataset is None:
+            file = _open(self._path)
+            if _identity(file) != self._identity:
+                raise _replaced(self._path)
+            self._dataset = file["records"]
+        return self._dataset[span]
+
+    def __reduce__(self) -> Any:
+        return _Data, (self._path, self._identity)
+
+
+def _open(path: Path) -> Any:
+    return h5py.File(path, "r", rdcc_nbytes=0)  # A cache would read a whole chunk for each record.
+
+
+def _identity(file: Any) -> tuple[Any, Any]:
+    return file.attrs.get("fingerprint"), file.attrs.get("crc32")
+
+
+def _read(path: Path, fingerprint: str) -> Preloaded | None:
+    """None if there is no file."""
+    if not path.exists():
+        return None
+    if not _is_ours(path):
+        raise ValueError(
+            f"{path} exists and was not written by preload, so it is left alone. "
+            "Pass another path, or remove it yourself."
+        )
+    with contextlib.ExitStack() as unless_used:
+        try:
+            file = unless_used.enter_context(_open(path))
+            if file.attrs["format"] != FORMAT:
+                raise _Stale(f"has format {file.attrs['format']} and not {FORMAT}")
+            if file.attrs["fingerprint"] != fingerprint:
+                raise _Stale("was made from another source or another load")
+            data = _Data(path, _identity(file), file["records"])
+            result = Preloaded(data, file["bounds"][:], json.loads(file.attrs["named_tuples"]))
+        except (OSError, KeyError) as error:
+            raise _Stale(f"can't be read ({error})") from error
+        unless_used.pop_all()
+    return result
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MARK)) == _MARK
+
+
+def _write(file: IO[bytes], fingerprint: str, records: Iterable[Record]) -> None:
+    with h5py.File(file, "w", userblock_size=_USER_BLOCK) as hdf5:
+        hdf5.flush()
+        file.flush()  # From here on it is not empty, so `_sweep` may judge it by its lock.
+        appender = _Appender(hdf5)
+        hdf5["bounds"], named_tuples = pour(records, appender.write)
+        appender.flush()
+        hdf5.attrs.update(
+            format=FORMAT,
+            fingerprint=fingerprint,
+            crc32=appender.crc32,
+            named_tuples=json.dumps(named_tuples),
+        )
+    file.seek(0)
+    file.write(_MARK)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+class _Appender:
+    """Gathers small records, because each write to a dataset has a high price."""
+
+    def __init__(self, hdf5: Any) -> None:
+        self.crc32 = 0
+        self._hdf5 = hdf5
+        self._dataset: Any = None
+        self._unwritten = bytearray()
+
+    def write(self, record: bytes) -> None:
+        if len(self._unwritten) >= _CHUNK_BYTES:
+            self.flush()
+        self._unwritten += record
+
+    def flush(self) -> None:
+        block, self._unwritten = np.frombuffer(self._unwritten, np.uint8), bytearray()
+        if self._dataset is None:
+            chunks = (min(len(block), _CHUNK_BYTES),)
+            self._dataset = self._hdf5.create_dataset(
+                "records", (0,), np.uint8, maxshape=(None,), chunks=chunks
+            )
+        start = len(self._dataset)
+        self._dataset.resize((start + len(block),))
+        self._dataset[start:] = block
+        self.crc32 = zlib.crc32(block.data, self.crc32)
+
+
+def _publish(draft: Path, path: Path, fingerprint: str) -> None:
+    try:
+        os.link(draft, path)  # Unlike a rename, it can't overwrite what has appeared meanwhile.
+    except OSError:  # Something is there, or the file system has no links.
+        with contextlib.suppress(_Stale):
+            if _read(path, fingerprint) is not None:
+                return  # Another process was faster, and may be using its file already.
+        draft.replace(path)
+
+
+def _sweep(drafts: Iterable[Path]) -> None:
+    """Removes what killed processes have left. An empty draft may be about to get its lock."""
+    for draft in drafts:
+        with contextlib.suppress(OSError), draft.open("r+b") as file:
+            if draft.stat().st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.unlink()
+
+
+def _replaced(path: Path) -> Error:
+    return Error(
+        f"{path} has been replaced by a file with other samples. "
+        "Give each pair of source and load a path of its own."
+    )

@@ -1,0 +1,144 @@
+"""A sample as bytes, without pickle: reading a file must not run code from it.
+
+A record is the length of a JSON text, that text, and the bytes of the arrays that it describes.
+Files hold records, so a change here needs a new format number.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import json
+import os
+import pathlib
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from tfmpload.samples.arrays import Array, to_array
+from tfmpload.samples.spec import child_name
+
+_HEADER = 8
+_ALIGNMENT = 16  # Enough for every dtype.
+_JSON_ATOMS = {str, int, float, bool, type(None)}
+
+
+class Record(NamedTuple):
+    data: bytes
+    named_tuples: set[str]  # Each as "module:qualified name:fields".
+
+
+def encode(sample: Any) -> Record:
+    """Raises `Unfit` for a value that is neither plain data nor like an array."""
+    writer = _Writer()
+    text = json.dumps(writer.describe(sample, ""), separators=(",", ":")).encode()
+    text += b" " * (-(_HEADER + len(text)) % _ALIGNMENT)
+    data = b"".join([len(text).to_bytes(_HEADER, "little"), text, *writer.parts])
+    return Record(data, writer.named_tuples)
+
+
+def decode(record: Array, classes: Mapping[str, type]) -> Any:
+    """The sample, whose arrays are views of `record`."""
+    start = _HEADER + int.from_bytes(record[:_HEADER].tobytes(), "little")
+
+    def build(description: dict[str, Any]) -> Any:
+        ((kind, value),) = description.items()
+        if kind == "array":
+            dtype, shape, offset = value
+            return np.ndarray(shape, _dtype(dtype), record, start + offset)
+        if kind == "named":
+            return tuple.__new__(classes[value[0]], value[1])
+        return _BUILDERS[kind](value)
+
+    return json.loads(record[_HEADER:start].tobytes(), object_hook=build)
+
+
+def named_tuple(name: str) -> type:
+    """The class that a record means, or one like it if this process has none by that name."""
+    module, path, fields = name.split(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, type) and getattr(found, "_fields", None) == tuple(fields.split()):
+        return found
+    return collections.namedtuple(path.rpartition(".")[2], fields, rename=True)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.parts: list[Any] = []
+        self.named_tuples: set[str] = set()
+        self._size = 0
+
+    def describe(self, value: Any, name: str) -> Any:
+        if type(value) in _JSON_ATOMS:
+            return value
+        if isinstance(value, np.generic):
+            return {"scalar": self._array(np.asarray(value), name)}
+        if isinstance(value, (str, int, float)):
+            return value
+        if isinstance(value, complex):
+            return {"complex": [value.real, value.imag]}
+        if isinstance(value, (bytes, bytearray)):
+            return {"bytes": self._array(np.frombuffer(value, np.uint8), name)}
+        if isinstance(value, os.PathLike):
+            return {"path": os.fsdecode(value)}
+        if isinstance(value, Mapping):
+            pairs = [
+                [self.describe(key, name), self.describe(part, child_name(name, dict, key))]
+                for key, part in value.items()
+            ]
+            return {"dict": pairs}
+        if isinstance(value, (list, tuple)):
+            return self._sequence(value, name)
+        is_array = type(value) in (np.ndarray, np.memmap)
+        return self._array(value if is_array else to_array(value, name or "its value"), name)
+
+    def _sequence(self, values: Any, name: str) -> Any:
+        kind = type(values) if hasattr(values, "_fields") else tuple
+        parts = [
+            part if type(part) in _JSON_ATOMS else self.describe(part, child_name(name, kind, key))
+            for key, part in enumerate(values)
+        ]
+        if kind is tuple:
+            return parts if isinstance(values, list) else {"tuple": parts}
+        label = f"{kind.__module__}:{kind.__qualname__}:{' '.join(values._fields)}"
+        self.named_tuples.add(label)
+        return {"named": [label, parts]}
+
+    def _array(self, array: Array, name: str) -> Any:
+        dtype = array.dtype
+        if dtype.hasobject:
+            return {"objects": [array.shape, self._sequence(array.ravel().tolist(), name)]}
+        is_extension = dtype.type.__module__ == "ml_dtypes"
+        described = f"ml_dtypes.{dtype.name}" if is_extension else dtype_to_descr(dtype)
+        offset, padding = self._size, -array.nbytes % _ALIGNMENT
+        self.parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8), bytes(padding)]
+        self._size += array.nbytes + padding
+        return {"array": [described, array.shape, offset]}
+
+
+def _dtype(described: Any) -> Any:
+    return _simple_dtype(described) if isinstance(described, str) else descr_to_dtype(described)
+
+
+@functools.lru_cache(maxsize=256)
+def _simple_dtype(described: str) -> Any:
+    if described.startswith("ml_dtypes."):  # bfloat16 and its kin, which NumPy can't spell.
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), described.partition(".")[2]))
+    return np.dtype(described)
+
+
+_BUILDERS: dict[str, Any] = {
+    "bytes": lambda array: array.tobytes(),
+    "complex": lambda parts: complex(*parts),
+    "dict": dict,
+    "objects": lambda value: np.fromiter(value[1], object, len(value[1])).reshape(value[0]),
+    "path": pathlib.Path,
+    "scalar": lambda array: array[()],
+    "tuple": tuple,
+}

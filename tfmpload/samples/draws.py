@@ -1,0 +1,187 @@
+"""Randomness that belongs to the sample, whichever worker loads it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+from tfmpload.order.permutation import derive_key
+from tfmpload.samples.twister import fill_state, global_twister
+
+_LOW_32 = 0xFFFFFFFF
+_seed_python = random.seed
+
+
+class SampleInfo(NamedTuple):
+    """The sample being loaded. In `collate` and with `load_batches`, `index` is a list."""
+
+    index: Any
+    epoch: int
+
+
+class _ThreadState(threading.local):
+    sample: tuple[Draws, int, Any, int] | None = None  # draws, number, index, epoch
+    generator: np.random.Generator | None = None
+    generator_is_for: object = None
+
+
+@dataclass(slots=True)
+class _ProcessState:
+    seeds_python: bool = True
+    only_sample: tuple[Draws, int, Any, int] | None = None
+    has_one_lane: bool = False
+
+
+_thread = _ThreadState()
+_process = _ProcessState()
+
+
+class Draws:
+    """One seed's random streams for one purpose: a stream for each number."""
+
+    def __init__(self, seed: int, purpose: str) -> None:
+        self.key = [derive_key(seed, purpose, half) for half in range(2)]
+        self._numpy_key = derive_key(seed, purpose, "numpy")
+        self._masks = divmod(derive_key(seed, purpose, "globals"), 1 << 32)
+
+    def enter(self, number: int, index: Any, epoch: int) -> None:
+        """Makes this the current sample, and seeds the global generators for it."""
+        for _ in self.entering(number, (0,), (index,), epoch):
+            pass
+
+    def entering(
+        self, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields each row and its index, having entered the sample of number `first + row`."""
+        (memory, install), thread, process = global_twister(), vars(_thread), _process
+        modules, key = sys.modules, self._numpy_key
+        for row, index in zip(rows, indices, strict=True):
+            number = first + row
+            thread["sample"] = process.only_sample = (self, number, index, epoch)
+            fill_state(memory, key, number)
+            install()
+            if process.seeds_python:
+                self.seed_python(number)
+            if "torch" in modules:
+                self._seed_torch(number)
+            yield row, index
+
+    def seed_python(self, number: int) -> None:
+        _seed_python(number << 64 | self.key[0])
+
+    def _seed_torch(self, number: int) -> None:
+        # It takes only 32 bits. Every step below is a bijection on them, so that 2**32 samples
+        # in a row still all get different seeds.
+        first, second = self._masks
+        bits = ((number ^ first) * 0x9E3779B1 + (number >> 32) * 0x7FEB352D) & _LOW_32
+        bits = ((bits ^ bits >> 16) + second) * 0x85EBCA6B & _LOW_32
+        if (generator := torch_generator()) is not None:
+            generator.manual_seed(bits ^ bits >> 13)
+
+
+@functools.lru_cache(maxsize=16)
+def draws_for(seed: int, purpose: str) -> Draws:
+    return Draws(seed, purpose)
+
+
+def torch_generator() -> Any:
+    """torch's global generator, or None where torch is not imported."""
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _current() -> tuple[Draws, int, Any, int] | None:
+    # A thread that `load` started belongs to the sample too, if only one is loaded at a time.
+    return _thread.sample or (_process.only_sample if _process.has_one_lane else None)
+
+
+def rng() -> np.random.Generator:
+    """The current sample's random generator; outside a loader, a fresh one."""
+    sample = _current()
+    if sample is None:
+        return np.random.default_rng()
+    if _thread.generator is None:
+        _thread.generator = np.random.Generator(np.random.Philox(key=0))
+    if _thread.generator_is_for is not sample:
+        _thread.generator_is_for = sample
+        draws, number = sample[:2]
+        # Resetting a counter takes a microsecond; making a generator takes dozens.
+        _thread.generator.bit_generator.state = {
+            "bit_generator": "Philox",
+            "state": {"key": draws.key, "counter": (0, 0, *divmod(number, 1 << 64))},
+            "buffer": (0, 0, 0, 0),
+            "buffer_pos": 4,
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+    return _thread.generator
+
+
+def sample_info() -> SampleInfo | None:
+    """The `index` and `epoch` of the sample being loaded; outside a loader, None."""
+    sample = _current()
+    return None if sample is None else SampleInfo(*sample[2:])
+
+
+_borrowing = threading.RLock()
+
+
+@contextlib.contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Puts the global generators back afterwards, for loading in the caller's own process."""
+    with _borrowing:
+        outer = _thread.sample, _thread.generator, _thread.generator_is_for
+        python, numpy, torch = random.getstate(), np.random.get_state(False), torch_generator()
+        bit_generator = get_bit_generator()
+        torch_state = None if torch is None else torch.get_state()
+        if outer[0] is not None:
+            _thread.generator = _thread.generator_is_for = None
+        try:
+            yield
+        finally:
+            _thread.sample = _process.only_sample = outer[0]
+            if outer[0] is not None:
+                _thread.generator, _thread.generator_is_for = outer[1:]
+            random.setstate(python)
+            set_bit_generator(bit_generator)
+            np.random.set_state(numpy)
+            if torch is not None:
+                torch.set_state(torch_state)
+
+
+def dedicate_process(one_lane: bool) -> None:
+    """Prepares a fresh worker, before it imports any of the user's code.
+
+    Seeding `random` costs more than loading a tiny sample, and most code never uses it. So its
+    functions are hidden until the first look at one, which seeds it and ends the shortcut.
+    """
+    _process.has_one_lane = one_lane
+    shared = _seed_python.__self__  # type: ignore[attr-defined]
+    names = vars(random)
+    hidden = {
+        name: value
+        for name, value in names.items()
+        if value is shared or getattr(value, "__self__", None) is shared
+    }
+
+    def reveal(name: str) -> Any:
+        if name not in hidden:
+            raise AttributeError(f"module 'random' has no attribute {name!r}")
+        names.update(hidden)
+        _process.seeds_python = True
+        if (sample := _current()) is not None:
+            sample[0].seed_python(sample[1])
+        return hidden[name]
+
+    for name in hidden:
+        del names[name]
+    names["__getattr__"] = reveal
+    _process.seeds_python = False

@@ -1,0 +1,215 @@
+"""The nesting, dtypes and shapes of a sample or a batch."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import pickle
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+import cloudpickle
+import numpy as np
+
+from tfmpload.samples.arrays import (
+    Array,
+    Padded,
+    aligned_empty,
+    aligned_size,
+    is_one_array,
+    to_array,
+)
+
+WORKERS_ONLY = "_tfmpload_workers_only"  # Marks a module that was given as "file.py:name".
+
+
+class Leaf(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: Any  # A tuple. Where the leaf is an expectation, it or any of its sizes may be None.
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A tuple, named tuple or dict. Keys are sorted, so that their order makes no difference."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    children: tuple[Leaf | Branch, ...]
+    written_order: tuple[Any, ...] = field(default=(), compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = self.keys, self.children, self.written_order
+        if (origin := getattr(self.kind, "_look_alike_of", None)) is not None:
+            return _look_alike_branch, (origin, *parts)
+        return Branch, (self.kind, *parts)
+
+
+Node = Leaf | Branch
+
+
+class Spec:
+    """A tree of leaves, with what follows from it worked out once."""
+
+    def __init__(self, tree: Node) -> None:
+        self.tree = tree
+        self.leaves = list(_leaves(tree))
+        self._hash = hash(tree)
+        self._pickled: bytes | None = None
+        self._places: dict[int, tuple[list[int], int]] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Spec) and self.tree == other.tree)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A named tuple from a script needs cloudpickle, which is too slow to use on every task.
+        self._pickled = self._pickled or cloudpickle.dumps(self.tree)
+        return _unpickled, (self._pickled,)
+
+    def build(self, values: Sequence[Any]) -> Any:
+        """Nests one value for each leaf."""
+        return _build(self.tree, iter(values))
+
+    def with_shapes(self, shapes: Sequence[Any]) -> Spec:
+        return Spec(_reshaped(self.tree, iter(shapes)))
+
+    def batched(self, rows: int | None) -> Spec:
+        return self.with_shapes([(rows, *leaf.shape) for leaf in self.leaves])
+
+    def nbytes(self, rows: int) -> int:
+        """The memory that `views` needs for that many samples."""
+        return self._place(rows)[1]
+
+    def views(self, memory: Array, rows: int) -> list[Array]:
+        """An aligned array in `memory` for each leaf. Text can't live there, and gets its own."""
+        return [
+            np.empty((rows, *shape), dtype)
+            if dtype.hasobject
+            else np.ndarray((rows, *shape), dtype, memory, offset)
+            for (dtype, shape), offset in zip(self.leaves, self._place(rows)[0], strict=True)
+        ]
+
+    def empty(self, rows: int) -> list[Array]:
+        return [aligned_empty((rows, *shape), dtype) for dtype, shape in self.leaves]
+
+    def _place(self, rows: int) -> tuple[list[int], int]:
+        if rows not in self._places:
+            offsets, end = [], 0
+            for dtype, shape in self.leaves:
+                offsets.append(end)
+                end += aligned_size(rows * math.prod(shape) * dtype.itemsize)
+            self._places[rows] = offsets, end
+        return self._places[rows]
+
+
+def flatten(value: Any, declared: Spec | None = None) -> tuple[Spec, list[Array]]:
+    """A sample's or batch's spec, and an array for each leaf. Raises `Unfit`."""
+    arrays: list[Array] = []
+    tree = _flatten(value, declared.tree if declared else None, "", arrays)
+    return _spec_of(tree), arrays
+
+
+def branch_of(value: Any) -> tuple[type, tuple[Any, ...], tuple[Any, ...]] | None:
+    """The kind, sorted keys and written order of a container; None for anything else."""
+    if isinstance(value, Mapping):
+        return dict, tuple(sorted(value, key=str)), tuple(value)
+    if isinstance(value, (tuple, list)):
+        kind: Any = type(value) if hasattr(value, "_fields") else tuple
+        if hasattr(sys.modules.get(kind.__module__), WORKERS_ONLY):
+            kind = _look_alike(kind.__name__, kind._fields)
+        return kind, tuple(range(len(value))), ()
+    return None
+
+
+@functools.cache
+def _look_alike(name: str, fields: tuple[str, ...]) -> type:
+    """For a named tuple whose own class the parent must not import."""
+    base: Any = cast(Any, collections.namedtuple)(name, fields)
+    return type(name, (base,), {"__slots__": (), "_look_alike_of": (name, fields)})
+
+
+def _look_alike_branch(origin: tuple[str, tuple[str, ...]], *parts: Any) -> Branch:
+    return Branch(_look_alike(*origin), *parts)
+
+
+def child_name(name: str, kind: type, key: Any) -> str:
+    """How errors refer to a part of a sample: `image`, `part 0`, `part 0.mask`."""
+    if hasattr(kind, "_fields"):
+        key = kind._fields[key]
+    return f"{name}.{key}" if name else f"part {key}" if kind is tuple else str(key)
+
+
+def _flatten(value: Any, declared: Node | None, name: str, arrays: list[Array]) -> Node:
+    if isinstance(value, list):
+        is_leaf = is_one_array(value) if declared is None else isinstance(declared, Leaf)
+    else:
+        is_leaf = False
+    branch = None if is_leaf else branch_of(value)
+    if branch is None:
+        dtype = declared.dtype if isinstance(declared, Leaf) else None
+        arrays.append(array := to_array(value, name or "its value", dtype))
+        if isinstance(value, Padded) and declared is None:
+            sizes = enumerate(array.shape)
+            return Leaf(array.dtype, tuple(None if n in value.free_axes else s for n, s in sizes))
+        return Leaf(array.dtype, array.shape)
+    kind, keys, order = branch
+    guides = {}
+    if isinstance(declared, Branch):
+        guides = dict(zip(declared.keys, declared.children, strict=True))
+    children = [
+        _flatten(value[key], guides.get(key), child_name(name, kind, key), arrays) for key in keys
+    ]
+    return Branch(kind, keys, tuple(children), order)
+
+
+def _spec_of(tree: Node) -> Spec:
+    return _cached_spec(tree, tuple(_written_orders(tree)))
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_spec(tree: Node, written_orders: tuple[Any, ...]) -> Spec:
+    return Spec(tree)
+
+
+@functools.lru_cache(maxsize=256)
+def _unpickled(data: bytes) -> Spec:
+    spec = _spec_of(pickle.loads(data))
+    spec._pickled = data
+    return spec
+
+
+def _written_orders(node: Node) -> Iterator[tuple[Any, ...]]:
+    if isinstance(node, Branch):
+        yield node.written_order
+        for child in node.children:
+            yield from _written_orders(child)
+
+
+def _leaves(node: Node) -> Iterator[Leaf]:
+    if isinstance(node, Leaf):
+        yield node
+    else:
+        for child in node.children:
+            yield from _leaves(child)
+
+
+def _build(node: Node, values: Iterator[Any]) -> Any:
+    if isinstance(node, Leaf):
+        return next(values)
+    parts = [_build(child, values) for child in node.children]
+    if node.kind is dict:
+        by_key = dict(zip(node.keys, parts, strict=True))
+        return {key: by_key[key] for key in node.written_order}
+    return tuple(parts) if node.kind is tuple else node.kind(*parts)
+
+
+def _reshaped(node: Node, shapes: Iterator[Any]) -> Node:
+    if isinstance(node, Leaf):
+        return Leaf(node.dtype, next(shapes))
+    children = tuple(_reshaped(child, shapes) for child in node.children)
+    return Branch(node.kind, node.keys, children, node.written_order)

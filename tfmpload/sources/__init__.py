@@ -1,0 +1,1 @@
+"""What users pass as a source, turned into something with `len()` and `[i]`."""

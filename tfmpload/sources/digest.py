@@ -1,0 +1,74 @@
+"""A digest of a source's file names in order, by which a status knows its source again.
+
+Statuses store it, so it may never change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfmpload.sources.columns import PandasObjects, columns_of
+
+_NAMES = (str, os.PathLike)
+_CHUNK = 1 << 16
+
+
+def names_digest(source: Any) -> str | None:
+    """None for a source without strings or paths, or one whose items only `[i]` can tell."""
+    columns = columns_of(source)
+    # Saved statuses hold digests that leave pandas columns out wherever another one has names.
+    return _digest(columns) or _digest(
+        [np.asarray(column) for column in columns if type(column) is PandasObjects]
+    )
+
+
+def _digest(columns: list[Any]) -> str | None:
+    digest = hashlib.blake2b(digest_size=8)
+    found = False
+    for column in columns:
+        for name_of in _name_fields(column):
+            found = True
+            # The folder that they share is left out, so that the data may move.
+            extremes = [pick(names) for names in _chunks(column, name_of) for pick in (min, max)]
+            start = os.path.commonprefix(extremes).rfind("/") + 1  # noqa: RUF071
+            for names in _chunks(column, name_of):
+                text = "\0".join([name[start:] for name in names]) + "\0"
+                digest.update(text.encode("utf-8", "surrogatepass"))
+    return digest.hexdigest() if found else None
+
+
+def _name_fields(column: Any) -> list[Callable[[Any], Any]]:
+    is_text_array = type(column) is np.ndarray and column.ndim == 1 and column.dtype.kind in "OUT"
+    if not isinstance(column, (list, tuple)) and not is_text_array:
+        return []
+    first = column[0]
+    if isinstance(first, _NAMES):
+        return [lambda item: item]
+    if not isinstance(first, (tuple, list, dict)):
+        return []
+    keys = sorted(first, key=str) if isinstance(first, dict) else range(len(first))
+    return [_field(key) for key in keys if isinstance(first[key], _NAMES)]
+
+
+def _field(key: Any) -> Callable[[Any], Any]:
+    def field(item: Any) -> Any:
+        try:
+            return item[key]
+        except (LookupError, TypeError):
+            return None
+
+    return field
+
+
+def _chunks(column: Any, name_of: Callable[[Any], Any]) -> Iterator[list[str]]:
+    for start in range(0, len(column), _CHUNK):
+        names = map(name_of, column[start : start + _CHUNK])
+        yield [
+            name if isinstance(name, str) else os.fsdecode(name) if isinstance(name, _NAMES) else ""
+            for name in names
+        ]

@@ -1,0 +1,121 @@
+"""Runs a `PyDataset`'s epoch hooks so that its state follows from the seed and the epoch."""
+
+from __future__ import annotations
+
+import pickle
+import tempfile
+import weakref
+from typing import IO, Any
+
+import numpy as np
+
+from tfmpload.errors import Error
+from tfmpload.samples.draws import borrowed_generators, draws_for
+from tfmpload.sources.pydataset import Batches
+
+_NAMES = ("on_epoch_begin", "on_epoch_end")
+_HANDLES = ("_io", "_thread", "h5py", "keras", "logging", "sqlite3", "tensorflow", "threading")
+
+
+class EpochHooks:
+    """The calls are numbered: `2 * epoch` begins an epoch, and the next number ends it."""
+
+    def __init__(self, source: Batches) -> None:
+        self.edition = 0  # Goes up whenever the source may have changed.
+        self._source = source
+        self._length = len(source)
+        self._done = 0
+        self._last_run: tuple[int, int] | None = None  # The seed and number of the latest call.
+        self._has_failed = False
+        self._original: _Snapshot | None = None
+
+    @classmethod
+    def of(cls, source: Any) -> EpochHooks | None:
+        has_hooks = isinstance(source, Batches) and any(map(source.hook, _NAMES))
+        return cls(source) if has_hooks else None
+
+    def begin(self, seed: int, epoch: int) -> None:
+        self._reach(seed, 2 * epoch + 1)
+        if len(self._source) != self._length:
+            raise Error(
+                f"The PyDataset had {self._length} batches, and has {len(self._source)} in epoch "
+                f"{epoch}. Keras and the status need one length for all epochs."
+            )
+
+    def end(self, seed: int, epoch: int) -> None:
+        self._reach(seed, 2 * epoch + 2)
+
+    def _reach(self, seed: int, calls: int) -> None:
+        last = self._last_run
+        if self._original and last and (self._has_failed or last[0] != seed or last[1] >= calls):
+            self._original.restore()  # A hook can't be undone, but all can be replayed.
+            self._done, self._last_run, self._has_failed = 0, None, False
+            self.edition += 1
+        for number in range(self._done, calls):
+            if hook := self._source.hook(_NAMES[number % 2]):
+                self._run(hook, seed, number)
+        self._done = calls
+
+    def _run(self, hook: Any, seed: int, number: int) -> None:
+        self._original = self._original or _Snapshot(self._source.sequence)
+        self._last_run, self._has_failed = (seed, number), True
+        self.edition += 1
+        with borrowed_generators():
+            draws_for(seed, "hook").enter(number, None, number // 2)
+            try:
+                hook()
+            except StopIteration as error:  # It would end the epoch in silence.
+                raise Error(f"{_NAMES[number % 2]} raised StopIteration.") from error
+        self._has_failed = False
+
+
+class _Snapshot:
+    """An object's attributes. They wait in a temporary file, because they may be the data set."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._kept: list[Any] = []
+        self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._fault: Exception | None = None
+        try:
+            _Saver(self._file, owner, self._kept).dump(vars(owner))
+        except (pickle.PickleError, TypeError, AttributeError, OSError) as error:
+            self._fault = error
+
+    def restore(self) -> None:
+        if self._fault is not None:
+            raise Error(
+                "Going back to an earlier epoch or another seed needs a copy of the PyDataset's "
+                f"first state, and none could be made: {self._fault}. Make a new PyDataset."
+            )
+        self._file.seek(0)
+        attributes = _Restorer(self._file, self._kept).load()
+        vars(self._owner).clear()
+        vars(self._owner).update(attributes)
+
+
+class _Saver(pickle.Pickler):
+    """Copies data. Code and handles stay the same objects."""
+
+    def __init__(self, file: IO[bytes], owner: Any, kept: list[Any]) -> None:
+        super().__init__(file, 5)
+        self._owner, self._kept = owner, kept
+
+    def persistent_id(self, value: Any) -> int | None:
+        kind = type(value)
+        is_code = isinstance(value, type) or kind.__name__ in ("function", "method", "module")
+        is_handle = kind is np.memmap or str(kind.__module__).partition(".")[0] in _HANDLES
+        if not (is_code or is_handle or value is self._owner):
+            return None
+        self._kept.append(value)
+        return len(self._kept) - 1
+
+
+class _Restorer(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], kept: list[Any]) -> None:
+        super().__init__(file)
+        self._kept = kept
+
+    def persistent_load(self, number: Any) -> Any:
+        return self._kept[number]
