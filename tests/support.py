@@ -1,5 +1,6 @@
 """Helpers for tests of bare loaders. Workers import this module, so it stays light."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -35,6 +36,25 @@ def in_shared_memory(tensor):
         if start <= address < end:
             return permissions.endswith("s")
     return False
+
+
+def shared_bytes():
+    """The memory in the slots of all loaders of this process."""
+    files = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if "tfmpload-slots" in os.readlink(link):
+                files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(files.values())
+
+
+def is_idle(loader):
+    """Whether its workers have done all that they were given."""
+    stats = loader.stats()
+    time.sleep(0.15)  # Longer than a message of rows takes.
+    later = loader.stats()
+    work = [[worker["cpu_seconds"] for worker in each["workers"]] for each in (stats, later)]
+    return work[0] == work[1] and stats["buffer_fill"] == later["buffer_fill"] > 0
 
 
 def noisy(item):

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import wait_until, worker_processes
+from support import shared_bytes, wait_until, worker_processes
 
 import tfmpload
 
@@ -216,13 +216,14 @@ def test_dropping_datasets_without_close_gives_everything_back(run_script):
 
 
 def test_memory_goes_back_to_the_system_when_kept_batches_are_dropped(make_loader):
+    gc.collect()
+    before = shared_bytes()
     loader = make_loader(range(80), lambda i: np.ones(10**7, np.uint8), batch_size=1, capacity=2)
     kept = list(loader)
-    arena = loader._feed.buffer.pool._arena.descriptor
-    assert os.fstat(arena).st_blocks * 512 >= 80 * 10**7
+    assert shared_bytes() - before >= 80 * 10**7
     del kept
     gc.collect()
-    assert os.fstat(arena).st_blocks * 512 < 32 * 10**7
+    assert shared_bytes() - before < 32 * 10**7
 
 
 def test_a_small_dev_shm_is_no_limit(tmp_path):

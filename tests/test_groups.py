@@ -1,22 +1,24 @@
 """Batches cross into TensorFlow in groups, and nobody can tell."""
 
 import sys
-import time
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import as_bytes, in_shared_memory, wait_until
+from support import as_bytes, in_shared_memory, is_idle, wait_until
 
 import tfmpload
-from tfmpload.batching import run
-from tfmpload.tf import groups
 
 WAYS = {
     "gathered": {"source": (np.arange(603), np.arange(603.0)), "num_workers": None},
     "loaded": {"source": range(603), "load": lambda i: (i, np.random.rand(2))},
     "text": {"source": range(603), "load": lambda i: (i, b"\0" * (i % 3))},
     "collated": {"source": range(603), "collate": lambda s: (np.array(s), np.random.rand())},
+    "sharded": {"source": range(1201), "load": lambda i: (i, np.random.rand(2)), "shard": (1, 2)},
+    "padded": {"source": range(603), "load": lambda i: ([i] * (i % 9), [b"a"] * (i % 2 + 1))}
+    | {"collate": tfmpload.Pad(), "batch_size": 5},
+    "ready": {"source": range(151), "load": lambda i: ([i] * (1 + i // 40), i), "batch_size": None},
 }
 
 
@@ -25,9 +27,8 @@ def pair(request, make_dataset, make_loader):
     """A dataset whose buffer is full, so that groups form, and a plain loader like it."""
     options = {"batch_size": 4, "shuffle": True, "seed": 0, **WAYS[request.param]}
     dataset = make_dataset(**options)
-    dataset.loader.start()
     if request.param != "gathered":
-        wait_until(lambda: dataset.loader.start().stats()["buffer_fill"] > 0.7)
+        wait_until(lambda: is_idle(dataset.loader.start()) and is_idle(dataset.loader.start()))
     return dataset, make_loader(**{**options, "num_workers": 0})
 
 
@@ -43,8 +44,7 @@ def test_stream_and_status_are_exact_after_every_batch(pair):
         assert dataset.loader.get_status() == twin.get_status()
         most_ahead = max(most_ahead, dataset.loader.stats()["batches"] - step)
     assert step == 2 * len(twin)
-    if groups._UNBATCHES_EMPTY or dataset.loader._feed.recipe.is_rowwise:
-        assert most_ahead > 0, "No group has formed."
+    assert most_ahead > 0, "No group has formed."
 
 
 def test_a_seek_ends_a_pass_in_the_middle_of_a_group(pair):
@@ -106,25 +106,33 @@ def test_a_declared_dtype_holds_for_the_samples_after_one_that_breaks_it(make_lo
 def read_slowly(dataset):
     """As a model does that the loader is ahead of. Yields each batch, and how far it has read."""
     stats = dataset.loader.stats
+    before = stats()["batches"]
     for step, batch in enumerate(dataset, start=1):
-        yield batch, stats()["batches"] - step
-        wait_until(lambda: all(work.done for work in dataset.loader._feed.buffer.window.copy()))
+        yield batch, stats()["batches"] - before - step
+        if step % 8 == 1:
+            wait_until(lambda: is_idle(dataset.loader))
 
 
-def larger(width, bad=None):
-    """Options for batches that are too large to be stacked, and too slow for a quick run."""
+def larger(width, bad=None, **options):
+    """Options for batches that are too large to be copied."""
 
     def load(item):
-        time.sleep(0.03)  # The buffer holds a second of loading, which must be less than an epoch.
         assert item != bad
         return np.full(width, item + np.random.rand(), np.float32), item
 
-    return {"source": range(161), "load": load, "batch_size": 2, "seed": 0, "on_error": "replace"}
+    usual = {"batch_size": 2, "seed": 0, "on_error": "replace", "capacity": 24}
+    return {"source": range(161), "load": load, **usual, **options}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_larger_batches_cross_in_runs_without_a_copy_and_can_be_kept(make_dataset, make_loader):
-    options = larger(100_000)
+@pytest.mark.parametrize("is_collated", [False, True])
+def test_larger_batches_cross_together_without_a_copy_and_can_be_kept(
+    make_dataset, make_loader, is_collated
+):
+    def collate(samples):
+        return tuple(map(np.stack, zip(*samples, strict=True)))
+
+    options = larger(100_000, collate=collate if is_collated else None)
     dataset, twin = make_dataset(**options), make_loader(**options)
     kept, expected, grouped = [], [], []
     for batch, ahead in read_slowly(dataset):
@@ -137,10 +145,8 @@ def test_larger_batches_cross_in_runs_without_a_copy_and_can_be_kept(make_datase
     assert all(in_shared_memory(image) and not in_shared_memory(label) for image, label in grouped)
 
 
-def test_a_run_of_larger_batches_survives_a_bad_sample_a_seek_and_odd_sizes(
-    make_dataset, make_loader
-):
-    options = larger(99_999, bad=131)
+def test_a_group_of_larger_batches_survives_a_bad_sample_and_a_seek(make_dataset, make_loader):
+    options = larger(100_000, bad=131)
     dataset, twin = make_dataset(**options), make_loader(**options)
     expected, seen, sought = list(twin), [], False
     for batch, ahead in read_slowly(dataset):
@@ -155,55 +161,42 @@ def test_a_run_of_larger_batches_survives_a_bad_sample_a_seek_and_odd_sizes(
     assert [error.index for error in dataset.loader.errors] == [131]
 
 
-@pytest.fixture
-def quick(monkeypatch):
-    """Makes every run count as quick to load, however slow the machine is."""
-    monkeypatch.setattr(run, "_QUICK_SECONDS", 1e6)
-
-
-def read_at_once(dataset):
-    """Yields each batch, and how many more have crossed into TensorFlow with it."""
-    for step, batch in enumerate(dataset, start=1):
-        yield batch, dataset.loader.stats()["batches"] - step
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("width", "longest"), [(1 << 17, 4), (5 << 20, 2)], ids=["1MB", "40MB"])
-def test_a_run_that_holds_a_bad_sample_is_not_copied(make_dataset, quick, width, longest):
+@pytest.mark.parametrize("width", [1 << 17, (1 << 17) + 1, 5 << 20], ids=["1MB", "odd", "40MB"])
+def test_large_batches_are_not_copied_even_beside_a_bad_sample(make_dataset, width):
     def load(item):
         assert item != 53
         return np.full(width, item, np.int32), item
 
     dataset = make_dataset(range(64), load, batch_size=2, capacity=12, on_error="replace")
     items, most_ahead = [], 0
-    for (images, labels), ahead in read_at_once(dataset):
+    for (images, labels), ahead in read_slowly(dataset):
         assert (np.asarray(images) == np.asarray(labels)[:, None]).all()
         assert in_shared_memory(images) or not items  # The first has no slot to go into.
         items += labels.numpy().tolist()
         most_ahead = max(most_ahead, ahead)
     assert [place for place, item in enumerate(items) if item != place] == [53]
-    assert most_ahead == longest - 1
+    assert (most_ahead + 1) * width * 8 <= 96 << 20  # The manual's bound on what shares memory.
+    assert most_ahead > 0 or width % 2, "No group has formed."
 
 
-def test_every_kind_of_leaf_leaves_a_run_as_it_was_loaded(make_dataset, make_loader, quick):
-    has_empty = groups._UNBATCHES_EMPTY
-
+@pytest.mark.parametrize("size", [1, 600_000])
+def test_every_kind_of_leaf_leaves_a_group_as_it_was_loaded(make_dataset, make_loader, size):
     def load(item):
         kinds = (bool, np.uint8, np.uint64, np.float16, np.complex64)
         parts = {str(np.dtype(kind)): np.full((1, 3), item).astype(kind) for kind in kinds}
-        if has_empty:
-            parts["empty"] = np.zeros((0, 2))
-        return np.full(600_001, item, np.uint8), parts
+        parts["empty"] = np.zeros((0, 2))
+        return np.full(size, item, np.uint8), parts
 
     options = {"source": range(65), "load": load, "batch_size": 1, "capacity": 24}
-    batches, ahead = zip(*read_at_once(make_dataset(**options)), strict=True)
+    batches, ahead = zip(*read_slowly(make_dataset(**options)), strict=True)
     expected = [tf.nest.flatten(batch) for batch in make_loader(**options, num_workers=0)]
     assert as_bytes(plain(tf.nest.flatten(b)) for b in batches) == as_bytes(map(tuple, expected))
     assert max(ahead) > 0, "No group has formed."
 
 
 @pytest.mark.parametrize("capacity", [6, 13])
-def test_runs_load_no_further_ahead_than_capacity(make_dataset, quick, log, capacity):
+def test_groups_are_no_further_ahead_than_capacity(make_dataset, log, capacity):
     def load(item):
         log.add(item)
         return np.zeros(600_000, np.uint8)
@@ -214,3 +207,21 @@ def test_runs_load_no_further_ahead_than_capacity(make_dataset, quick, log, capa
         assert max(log.numbers()) <= step + capacity
         most_ahead = max(most_ahead, ahead)
     assert most_ahead > 0, "No group has formed."
+
+
+@pytest.mark.parametrize("collate", [None, tfmpload.Pad()], ids=["rows", "pad"])
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn"])
+def test_the_dtypes_of_ml_dtypes_cross_too(make_dataset, name, collate):
+    dtype, varies = getattr(ml_dtypes, name), collate is not None
+    dataset = make_dataset(
+        range(400), lambda i: np.ones(3 + varies * (i // 30), dtype), batch_size=4, collate=collate
+    )
+    sums = [np.asarray(batch).astype(float).sum() for batch in dataset]
+    assert (len(sums), sum(sums)) == (100, sum(3 + varies * (i // 30) for i in range(400)))
+
+
+def test_batches_of_an_unknown_rank_cross_as_they_are(make_dataset):
+    shapes = [(2,) * (item // 25) for item in range(100)]
+    signature = tf.TensorSpec(None, tf.float64)
+    dataset = make_dataset(shapes, np.ones, batch_size=None, output_signature=signature)
+    assert [batch.shape for batch in dataset] == shapes

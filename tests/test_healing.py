@@ -10,10 +10,10 @@ import time
 import numpy as np
 import pytest
 from faults import hang_holding_the_gil, hang_sleeping, os_exit, segfault, sigkill
-from support import as_bytes, first_time, wait_until, worker_processes
+from support import as_bytes, first_time, is_idle, wait_until, worker_processes
 
 import tfmpload
-from tfmpload.executor import resources, supervisor
+from tfmpload.executor import budget, resources, supervisor
 
 NAMES = [f"{i}.jpg" for i in range(24)]
 
@@ -374,7 +374,7 @@ def test_an_exception_that_cant_be_pickled_still_arrives(read):
 
 
 def test_a_leaking_worker_is_replaced(read, clean, caplog, monkeypatch, log):
-    monkeypatch.setattr(resources, "_MOST_GROWTH", 40 << 20)
+    monkeypatch.setattr(budget, "growth_limit", lambda memory, workers: 40 << 20)
     leak = []
 
     def load(name):
@@ -388,6 +388,19 @@ def test_a_leaking_worker_is_replaced(read, clean, caplog, monkeypatch, log):
     assert max(log.numbers()) < 16
 
 
+def test_memory_that_malloc_keeps_is_not_taken_for_a_leak(make_loader, monkeypatch):
+    monkeypatch.setattr(resources, "total_memory", lambda: 64 << 20)
+
+    def load(item):
+        time.sleep(0.03)
+        scratch = [np.ones(10 << 20, np.uint8) for _ in range(5 * (item > 4))]
+        return len(scratch)
+
+    loader = make_loader(range(20), load, batch_size=1, num_workers=1, capacity=1)
+    assert len(list(loader)) == 20
+    assert loader.stats()["restarts"] == 0
+
+
 def test_the_buffer_is_bounded_in_bytes(make_loader, monkeypatch, log):
     monkeypatch.setattr(resources, "available_memory", lambda: 1000 << 20)
 
@@ -398,7 +411,7 @@ def test_the_buffer_is_bounded_in_bytes(make_loader, monkeypatch, log):
     loader = make_loader(range(400), load, batch_size=4, capacity=50)
     assert loader.get_batch().nbytes == 100 << 20
     wait_until(lambda: len(log.lines()) >= 12)
-    wait_until(lambda: not loader._feed.buffer.supervisor.is_busy)
+    wait_until(lambda: is_idle(loader))
     assert len(log.lines()) == 12
 
 

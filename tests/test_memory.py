@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux free
 @pytest.fixture
 def arena():
     arena = Arena()
+    arena.keep_spare(256 << 20)
     yield arena
     arena.close()
 
@@ -57,8 +58,8 @@ def test_slots_split_and_join_so_that_another_size_needs_no_fresh_pages(arena):
         slots.clear()
 
 
-def test_scraps_between_kept_slots_make_room_for_a_larger_size(arena, monkeypatch):
-    monkeypatch.setattr("tfmpload.executor.arena._SPARE_BYTES", 16 << 20)
+def test_scraps_between_kept_slots_make_room_for_a_larger_size(arena):
+    arena.keep_spare(16 << 20)
     kept = [fill(arena, 1 << 20) for _ in range(32)][::2]
     assert [use(arena, 2 << 20, 4) for _ in range(8)][-1] == 4
     assert all(slot.memory[0] == 1 for slot in kept)
@@ -66,7 +67,7 @@ def test_scraps_between_kept_slots_make_room_for_a_larger_size(arena, monkeypatc
 
 @pytest.mark.parametrize("seed", range(5))
 def test_slots_of_any_sizes_never_overlap_and_leave_little_behind(arena, monkeypatch, seed):
-    monkeypatch.setattr("tfmpload.executor.arena._SPARE_BYTES", 1 << 20)
+    arena.keep_spare(1 << 20)
     monkeypatch.setattr("tfmpload.executor.arena._FIRST_SEGMENT", 1 << 20)
     draw, held = random.Random(seed), {}
     for _ in range(3000):

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfmpload.order.permutation import derive_key, permute
-from tfmpload.order.plan import Order, Plan, Position
 from tfmpload.order.sampler import Shuffled
+from tfmpload.order.sized import Order, SizedPlan
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 100, 4096, 4097, 8192, 8193, 70_001])
@@ -43,17 +43,37 @@ def test_neighbours_in_a_large_shuffle_are_unrelated(length):
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 4), st.booleans())
 def test_shards_cut_one_global_order_into_equal_numbers_of_steps(length, size, count, drop):
     plans = [
-        Plan(Order(length, size, Shuffled(), 7, False, drop, shard, count))
+        SizedPlan(Order(length, size, Shuffled(), 7, False, drop, shard, count))
         for shard in range(count)
     ]
     assert len({plan.steps for plan in plans}) == 1
-    seen, position = [], Position(0, 0)
+    seen, position = [], plans[0].start
     for _ in range(plans[0].steps):
-        steps = [plan.step(position) for plan in plans]
+        steps = [plan.span(position, 1) for plan in plans]
         sizes = [len(step.indices) for step in steps]
         assert max(sizes) - min(sizes) <= 1
         seen += [index for step in steps for index in step.indices]
-        position = steps[0].following
+        position = plans[0].advance(position, 1)
     kept = length - length % (size * count) if drop else length
     assert seen == plans[0].indices(0, 0, length).tolist()[:kept]
-    assert position == ((1, 0) if kept else (0, 0))
+    assert plans[0].epoch_of(position) == (1 if kept else 0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.data(), st.integers(1, 60), st.integers(1, 5), st.integers(1, 3), st.integers(1, 30))
+def test_a_span_is_its_batches_one_after_the_other(data, length, size, count, most):
+    order = Order(
+        length, size, Shuffled(), 7, False, False, data.draw(st.integers(0, count - 1)), count
+    )
+    plan = SizedPlan(order, data.draw(st.sampled_from([None, (1, np.arange(length)[::2])])))
+    start = position = plan.position_at(0, data.draw(st.integers(0, length)))
+    for passed in range(3 * plan.steps):
+        assert plan.advance(start, passed) == position
+        assert plan.distance(start, position) in (passed, None if plan.given else passed)
+        span = plan.span(position, most)
+        singles = [plan.span(plan.advance(position, n), 1) for n in range(span.batches)]
+        assert span.indices.tolist() == [index for each in singles for index in each.indices]
+        draws = [each.draw_number(row) for each in singles for row in range(each.size)]
+        assert list(map(span.draw_number, range(len(draws)))) == draws
+        position = plan.advance(position, 1)
+        assert span.ends_epoch == (plan.epoch_of(position) > span.epoch)

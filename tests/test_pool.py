@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from support import first_time, wait_until, worker_processes
 
 import tfmpload
 from tfmpload import SampleError
-from tfmpload.executor.processes import channel as wire
+from tfmpload.executor.processes.channel import Channel
 
 anywhere = pytest.mark.parametrize("workers", [0, 2])
 
@@ -66,13 +67,19 @@ def test_a_slow_item_does_not_lose_its_place(make_pool, log):
 
 
 def test_large_arrays_pass_the_socket_by_and_are_the_consumers_to_keep(make_pool, monkeypatch):
-    sizes, send, decode = [], wire.Channel.flush, wire.Encoded.decode
-    monkeypatch.setattr(
-        wire.Channel, "flush", lambda self: (sizes.extend(map(len, self.unsent)), send(self))
-    )
-    monkeypatch.setattr(
-        wire.Encoded, "decode", lambda self, at: sizes.append(len(self.data)) or decode(self, at)
-    )
+    sizes, flush, receive = [], Channel.flush, Channel.receive
+
+    def flush_and_measure(channel):
+        sizes.extend(map(len, channel.unsent))
+        flush(channel)
+
+    def receive_and_measure(channel):
+        frames = receive(channel)
+        sizes.extend(len(pickle.dumps(frame)) for frame in frames or ())
+        return frames
+
+    monkeypatch.setattr(Channel, "flush", flush_and_measure)
+    monkeypatch.setattr(Channel, "receive", receive_and_measure)
 
     def refilled():
         array = np.empty((512, 512), np.int32)

@@ -17,7 +17,7 @@ from support import as_bytes, worker_processes
 
 import tfmpload
 from tfmpload.executor import resources
-from tfmpload.executor.payload import pack
+from tfmpload.executor.pickling import pack
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "preload-format-1.h5"
 
@@ -122,9 +122,9 @@ def test_changes_in_place_reach_neither_the_source_nor_the_store(path):
 
 
 def test_workers_get_no_copy_of_their_own(path):
-    parcel = pack(preload_here(range(2000), lambda n: (str(n), np.zeros(n)), path=path), "source")
-    assert len(parcel.data) < 2000
-    assert exactly(parcel.open()[1999]) == exactly(("1999", np.zeros(1999)))
+    payload = pack(preload_here(range(2000), lambda n: (str(n), np.zeros(n)), path=path), "source")
+    assert len(payload.parts[0]) < 2000
+    assert exactly(payload.open()[1999]) == exactly(("1999", np.zeros(1999)))
 
 
 def test_a_file_is_written_without_holding_the_samples(target):

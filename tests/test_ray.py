@@ -267,11 +267,11 @@ class TestLocalCluster:
 
     def test_shutdown_under_a_loader_is_an_error_and_starts_no_new_cluster(self, make_loader):
         options = {"batch_size": 2, "capacity": 1, "num_workers": 1}
-        buffer = make_loader(range(8), noisy, backend="ray", **options).start()._feed.buffer
-        wait_until(lambda: buffer.window[0].done and not buffer.supervisor.is_busy, 200)
+        loader = make_loader(range(8), noisy, backend="ray", **options).start()
+        wait_until(lambda: loader.stats()["buffer_fill"] == 1, 200)
         ray.shutdown()
-        buffer.pool.wake()
-        assert "Ray was shut down" in str(wait_until(lambda: buffer.error))
+        with pytest.raises(tfmpload.WorkerError, match="Ray was shut down"):
+            list(loader)
         assert not ray.is_initialized()
 
     def test_script_fits_a_model_and_leaves_no_process(self, run_script):

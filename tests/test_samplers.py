@@ -15,7 +15,7 @@ from test_order import chi_square_score
 
 import tfmpload
 from tfmpload import Balanced, Blocks, Buckets, Pad, Weighted
-from tfmpload.order.plan import Order, Plan, Position
+from tfmpload.order.sized import Order, SizedPlan
 
 LENGTH = 60
 SAMPLERS = {
@@ -29,9 +29,9 @@ quick = settings(derandomize=True, deadline=None, max_examples=100)
 
 
 def batches(sampler, length, size, *, epoch=0, seed=0, shard=(0, 1), drop=False):
-    plan = Plan(Order(length, size, sampler, seed, False, drop, *shard))
-    starts = (plan.advance(Position(epoch, 0), step) for step in range(plan.steps))
-    return [plan.step(start).indices for start in starts]
+    plan = SizedPlan(Order(length, size, sampler, seed, False, drop, *shard))
+    starts = (plan.advance(plan.position_at(epoch, 0), step) for step in range(plan.steps))
+    return [plan.span(start, 1).indices.tolist() for start in starts]
 
 
 def order(*arguments, **options):

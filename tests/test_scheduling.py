@@ -1,31 +1,35 @@
-"""Who loads what and when: threads, slow samples, runs of tiny batches, and the worker count."""
+"""Who loads what and when: threads, slow samples, many small batches, and the worker count."""
 
+import logging
 import os
 import threading
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
-from faults import segfault
-from support import as_bytes, first_time, noisy, wait_until, worker_processes
+from faults import hang_holding_the_gil, segfault
+from support import as_bytes, first_time, is_idle, noisy, wait_until, worker_processes
 
 import tfmpload
-from tfmpload.batching import run, window
-from tfmpload.executor import buffer, resources
+from tfmpload.executor import resources
 from tfmpload.executor.protocol import Activity, Task
 from tfmpload.executor.scheduler import Scheduler, WorkerState
 from tfmpload.executor.work import Work, task_ids
 
+MESSAGE_SECONDS = 0.025
 
-class Rows(Work):
-    divisible, nbytes = True, None
+
+class Batches(Work):
+    is_ready, nbytes = False, None
+
+    def __init__(self, count=1, divisible=True):
+        super().__init__(32 * count, 32, divisible)
 
     def task_for(self, rows, allocate):
         return Task(next(task_ids), rows, None)
 
-    def accept(self, task, result):
+    def accept(self, rows, result):
         pass
 
     def fail(self, row, failure):
@@ -35,34 +39,42 @@ class Rows(Work):
         return str(row)
 
 
+def rows_in(message):
+    return sum(len(task.rows) for task in message.tasks)
+
+
 def settled_scheduler(seconds_per_row):
-    scheduler = Scheduler(1, 0.025)
-    scheduler.desks = {0: WorkerState(), 1: WorkerState()}
+    scheduler = Scheduler(1, MESSAGE_SECONDS)
+    scheduler.workers = {0: WorkerState(), 1: WorkerState()}
     for _ in range(8):
-        for worker, message in scheduler.assign([Rows(32) for _ in range(500)], None, 0):
-            seconds = seconds_per_row * sum(len(task.rows) for task in message.tasks)
-            scheduler.accept(worker, [(task.id, "result") for task in message.tasks], seconds)
+        for worker, message in scheduler.assign([Batches(5) for _ in range(100)], None, 0):
+            scheduler.accept(worker, [(task.id, len(task.rows), None) for task in message.tasks])
+            scheduler.finish(worker, message.tasks[0].id, seconds_per_row * rows_in(message))
     return scheduler
 
 
-@pytest.mark.parametrize(
-    ("seconds_per_row", "rows", "messages"),
-    [(1e-5, 2496, 4), (0.001, 32, 4), (0.003, 8, 4), (1.0, 1, 2)],
-)
-def test_a_message_holds_as_many_rows_as_fill_its_time(seconds_per_row, rows, messages):
-    sent = settled_scheduler(seconds_per_row).assign([Rows(32) for _ in range(500)], None, 0)
-    assert [sum(len(task.rows) for task in m.tasks) for _, m in sent] == [rows] * messages
+@pytest.mark.parametrize("seconds_per_row", [1e-5, 0.001, 0.003])
+def test_quick_rows_go_out_in_messages_of_about_the_wanted_time(seconds_per_row):
+    sent = settled_scheduler(seconds_per_row).assign([Batches(5) for _ in range(100)], None, 0)
+    assert sorted(worker for worker, _ in sent) == [0, 0, 1, 1]  # Each has one in reserve.
+    assert all(0.5 < seconds_per_row * rows_in(each) / MESSAGE_SECONDS < 2 for _, each in sent)
 
 
-def test_rows_behind_a_slow_one_are_taken_back_after_the_deadline():
-    scheduler, batch = settled_scheduler(0.003), Rows(32)
-    sent = scheduler.assign([batch, Rows(32), Rows(32)], None, 0)
+def test_slow_rows_go_out_one_at_a_time_and_none_waits_behind_another():
+    sent = settled_scheduler(10.0).assign([Batches(5)], None, 0)
+    assert [rows_in(message) for _, message in sent] == [1, 1]
+
+
+@pytest.mark.parametrize("divisible", [True, False])
+def test_rows_behind_a_slow_one_are_taken_back_after_the_deadline(divisible):
+    scheduler, work = settled_scheduler(0.0002), Batches(100, divisible)
+    sent = scheduler.assign([work], None, 0)
     (running,), (queued,) = (message.tasks for worker, message in sent if worker == 0)
-    stuck = [Activity(running.id, running.rows[2], 0.1)]
-    scheduler.reclaim(0, stuck, 0.1)
-    assert batch.waiting == []
-    scheduler.reclaim(0, stuck, 1.0)
-    assert batch.waiting == running.rows[3:] + queued.rows
+    stuck, unsent = [Activity(running.id, running.rows[2], 0.1)], list(work.waiting)
+    scheduler.reclaim(0, stuck, 0.0)
+    assert work.waiting == unsent
+    scheduler.reclaim(0, stuck, 60.0)
+    assert work.waiting == running.rows[3 if divisible else 32 :] + queued.rows + unsent
 
 
 def test_one_slow_sample_holds_up_no_other(make_loader, log):
@@ -86,6 +98,34 @@ def test_batches_before_a_slow_sample_dont_wait_for_it(make_loader, tmp_path):
     assert [loader.get_batch()[0] for _ in range(21)] == list(range(0, 42, 2))
     (tmp_path / "read").touch()
     assert loader.get_batch().tolist() == [42, 43]
+
+
+@pytest.mark.parametrize("collate", [None, np.array, tfmpload.Pad()], ids=["rows", "array", "pad"])
+def test_a_sample_that_hangs_with_the_gil_holds_back_no_earlier_batch(make_loader, collate):
+    def load(item):
+        return hang_holding_the_gil() if item == 9003 else str(item)
+
+    loader = make_loader(range(20_000), load, batch_size=4, num_workers=1, collate=collate)
+    assert [loader.get_batch()[0] for _ in range(2250)] == list(map(str, range(0, 9000, 4)))
+
+
+def test_ready_batches_are_delivered_while_the_supervisor_is_held_up(
+    make_loader, tmp_path, monkeypatch
+):
+    logging_began, has_read = threading.Event(), threading.Event()
+
+    def slow_handler(record):
+        logging_began.set()
+        assert has_read.wait(60)
+
+    monkeypatch.setattr(logging.getLogger("tfmpload"), "filters", [slow_handler])
+    loader = make_loader(range(40), batch_size=4, capacity=5, num_workers=1).start()
+    wait_until(lambda: loader.stats()["buffer_fill"] == 1)
+    worker_processes()[0].kill()
+    assert logging_began.wait(60)
+    assert [loader.get_batch()[0] for _ in range(5)] == [0, 4, 8, 12, 16]
+    has_read.set()
+    assert loader.get_batch()[0] == 20
 
 
 def own_draws(item):
@@ -129,23 +169,7 @@ def test_each_worker_loads_exactly_as_many_samples_at_once_as_it_has_threads(mak
     assert np.concatenate(batches).tolist() == list(range(96))
 
 
-@pytest.fixture
-def runs(monkeypatch):
-    """Makes tiny batches travel in runs however slow the machine is, and counts the runs."""
-    made = []
-
-    class Counted(run.PendingRun):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            made.append(range(self.step.first, self.step.following.offset))
-
-    monkeypatch.setattr(run, "_QUICK_SECONDS", 1e6)
-    monkeypatch.setattr("tfmpload.executor.buffer._AMPLE_SECONDS", 1e6)
-    monkeypatch.setattr(window, "PendingRun", Counted)
-    return made
-
-
-def test_runs_of_tiny_batches_change_neither_stream_nor_status(make_loader, runs):
+def test_many_tiny_batches_change_neither_stream_nor_status(make_loader):
     loader, inline = (
         make_loader(range(4003), noisy, batch_size=4, shuffle=True, seed=0, num_workers=n)
         for n in (2, 0)
@@ -155,12 +179,11 @@ def test_runs_of_tiny_batches_change_neither_stream_nor_status(make_loader, runs
         assert loader.get_status() == inline.get_status()
         if step % 301 == 300:
             loader.set_status(loader.get_status())
-    assert len(runs) > 10
 
 
 @pytest.mark.parametrize("policy", ["raise", "replace", "drop"])
 @pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: "misfit", segfault])
-def test_a_bad_sample_in_a_run_is_treated_like_any_other(make_loader, runs, policy, fault):
+def test_a_bad_sample_among_many_tiny_batches_is_treated_like_any_other(make_loader, policy, fault):
     def read(fault, **options):
         def load(item):
             return fault() if item == 2345 else noisy(item)
@@ -174,7 +197,19 @@ def test_a_bad_sample_in_a_run_is_treated_like_any_other(make_loader, runs, poli
         return as_bytes(batches), raised, [error.index for error in loader.errors]
 
     assert read(fault) == read(lambda: 1 / 0, num_workers=0)
-    assert any(2345 in rows for rows in runs)
+
+
+@pytest.mark.parametrize("num_workers", [1, 2])
+def test_good_samples_outvote_a_long_stretch_of_misfits_with_any_workers(make_loader, num_workers):
+    def load(item):
+        return np.full(4, item, "float64" if 6000 <= item < 6600 else "float32")
+
+    options = {"batch_size": 4, "seed": 0, "on_error": "replace", "max_errors": 600}
+    loader, inline = (
+        make_loader(range(8000), load, num_workers=n, **options) for n in (num_workers, 0)
+    )
+    assert as_bytes(loader) == as_bytes(inline)
+    assert len(loader.errors) == 600
 
 
 @pytest.mark.parametrize("num_workers", [None, 2])
@@ -270,33 +305,25 @@ def test_nothing_wakes_up_while_the_buffer_is_full(make_loader):
     assert wait_until(sleeps_through)
 
 
-@pytest.mark.parametrize(("memory", "pauses"), [(0, True), (1e6, False)])
-def test_workers_give_no_head_start_to_a_consumer_that_has_lately_waited(
-    make_loader, monkeypatch, memory, pauses
-):
-    slept = []
-    clock = SimpleNamespace(monotonic=time.monotonic, sleep=slept.append)
-    monkeypatch.setattr(buffer, "time", clock)
-    monkeypatch.setattr(buffer, "_SHORTAGE_SECONDS", memory)
-    monkeypatch.setattr(buffer, "_AMPLE_ENTRIES", 16)
-    loader = make_loader(range(100), lambda i: time.sleep(0.5 * (i == 0)) or i, batch_size=1)
-    for _ in loader:  # It waits for the first batch, and for no other.
-        wait_until(lambda: all(work.done for work in loader._feed.buffer.window.copy()))
-    assert bool(slept) == pauses
+def settled_capacity(loader):
+    for _ in range(6):
+        loader.get_batch()
+    wait_until(lambda: is_idle(loader))
+    return loader.stats()["capacity"]
 
 
-@pytest.mark.parametrize(
-    ("mebibytes", "seconds", "batches"),
-    [(1, 1, 4), (1, 1 / 16, 32), (8, 1e-4, 32), (40, 0.1, 6), (40, 1e-4, 12), (80, 1e-4, 6)],
-)
-def test_the_default_capacity_grows_for_quick_batches_within_its_bytes(
-    make_loader, monkeypatch, mebibytes, seconds, batches
-):
-    monkeypatch.setattr(resources, "buffer_bytes", lambda: 1 << 40)
-    monkeypatch.setattr(buffer.Buffer, "seconds_per_row", seconds / 8)
-    loader = make_loader(range(16), noisy, batch_size=8).start()
-    size = loader._feed.stream.size_of(8)._replace(nbytes=mebibytes << 20)
-    assert loader._feed.buffer.capacity(size) == batches
+def test_the_default_capacity_grows_for_quick_batches_but_not_for_slow_or_large_ones(make_loader):
+    def capacity(seconds, nbytes):
+        def load(item):
+            time.sleep(seconds)
+            return np.zeros(nbytes, np.uint8)
+
+        with make_loader(range(10_000), load, batch_size=1) as loader:
+            return settled_capacity(loader)
+
+    slow, quick, large = capacity(0.5, 8), capacity(0, 8), capacity(0, 40 << 20)
+    assert 2 < slow < quick / 10
+    assert 2 < large <= 512 / 40  # The manual's bound, in MiB.
 
 
 def test_stats_and_repr_tell_what_happened(make_loader, tmp_path):

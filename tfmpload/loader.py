@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from tfmpload import options
-from tfmpload.batching.feed import Feed
-from tfmpload.batching.pending import Batch
-from tfmpload.cursor import Cursor, Progress
-from tfmpload.errors import Error, SampleError
-from tfmpload.order.plan import Position
+from tfmpload.adapter import Port
+from tfmpload.batching.group import Group
+from tfmpload.cursor import Bookmark
+from tfmpload.errors import SampleError
 from tfmpload.order.sampler import Sampler
-from tfmpload.stats import Meter, pool_figures
+from tfmpload.reader import Reader
+from tfmpload.stats import worker_figures
 from tfmpload.status import Place, Status, StatusCodec
 
 
@@ -71,67 +71,74 @@ class Loader:
         timeout: float | None = None,
         backend: Literal["processes", "ray"] = "processes",
     ) -> None:
-        recipe = options.recipe(source, load, collate, setup, load_batches, batch_size)
-        faults = options.faults(retries, on_error, max_errors, drop_remainder)
-        workers = options.workers(num_workers, threads_per_worker, capacity, timeout, backend)
+        loading = options.load_options(source, load, collate, setup, load_batches, batch_size)
+        policy = options.error_policy(retries, on_error, max_errors, drop_remainder)
+        workers = options.worker_options(
+            num_workers, threads_per_worker, capacity, timeout, backend
+        )
         order = options.sampler(sampler, shuffle)
         plan = options.plan(
-            len(recipe.source), batch_size, order, seed, same_each_epoch, drop_remainder, shard
+            len(loading.source), batch_size, order, seed, same_each_epoch, drop_remainder, shard
         )
-        self._feed = Feed(recipe, faults, workers, plan.order.batch_size)
-        self._progress = Progress(plan, faults.max_errors)
+        self._order = plan.order  # A status may bring another seed, but changes nothing else.
         self._codec = StatusCodec(
-            recipe.source,
+            loading.source,
             adopts_seed=seed is None,
             needs_batch_size=order.depends_on_batch_size or load_batches or batch_size is None,
         )
-        self._meter = Meter()
-        self._own_cursor: Cursor | None = None
-        self._closings = 0
-        weakref.finalize(self, self._feed.close).atexit = False
+        self._reader = Reader(plan, loading, policy, workers, self._codec.encode)
+        self._cursor = self._reader.cursor
+        self._own_mark: Bookmark | None = None  # That of `get_batch`.
+        weakref.finalize(self, self._reader.close).atexit = False
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        return self._progress.plan.steps
+        if (steps := self._reader.plan.steps) is None:
+            raise TypeError("The length of this loader's epochs is not known.")
+        return steps
 
     def __repr__(self) -> str:
-        order, options = self._progress.plan.order, self._feed.workers
-        if self._feed.recipe.items_are_batches:
+        order, reader = self._order, self._reader
+        if reader.options.items_are_batches:
             size = f"{order.length} ready batches"
         else:
             size = f"{order.length} samples in {len(self)} batches of {order.batch_size}"
         if order.shard_count > 1:
             size += f", shard {order.shard_index} of {order.shard_count}"
-        if options.count == 0 or self._feed.gatherer is not None:
+        if reader.prefetcher.executor.in_caller:
             workers = "loading in the caller"
         elif running := len(self.stats()["workers"]):
             workers = f"{running} worker{'s' * (running > 1)}"
         else:
-            workers = f"{options.count or 'automatic'} workers, not started"
+            workers = f"{reader.workers.count or 'automatic'} workers, not started"
         return f"<Loader: {size}; at epoch {self.epoch}, batch {self.batch_idx}; {workers}>"
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the epoch. `skip_epoch` and `set_status` end an iterator that has begun."""
-        self._progress.rewind()
-        return self._nested_pass()
+        self._cursor.rewind()
+        return self._one_pass()
 
     def get_batch(self) -> Any:
         """The next batch, on through the epochs without end."""
         while True:
-            if self._own_cursor is None or self._own_cursor.generation != self._progress.generation:
-                self._own_cursor = self._progress.cursor()
-            if (batch := self._read(self._own_cursor, self._closings)) is not None:
-                return batch.nested()
+            if (mark := self._own_mark) is None or not mark.is_current:
+                mark = self._own_mark = self._reader.bookmark()
+            if (group := self._reader.read(mark)) is not None:
+                if group.ends_epoch:
+                    self._cursor.end_epoch(mark)
+                return group.first()
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._progress.position.epoch
+        plan, position, _ = self._cursor.place()
+        return plan.epoch_of(position)
 
     @property
     def batch_idx(self) -> int:
         """The batches of this epoch that have been handed over."""
-        return self._progress.plan.batch_idx(self._progress.position)
+        plan, position, _ = self._cursor.place()
+        return plan.batch_idx(position)
 
     @property
     def global_step(self) -> int:
@@ -145,20 +152,21 @@ class Loader:
 
     @property
     def errors(self) -> list[SampleError]:
-        """The errors of the samples that have been replaced or dropped."""
-        return list(self._progress.errors.values())
+        """The errors of the samples that have been replaced or dropped: the latest 10,000."""
+        return self._cursor.errors
 
     def skip_epoch(self) -> None:
         """Goes to the start of the next epoch."""
-        self._seek(Place(self._progress.plan, Position(self.epoch + 1, 0)))
+        plan, position, _ = self._cursor.place()
+        self._cursor.seek(Place(plan, plan.next_epoch(position)))
 
     def get_status(self, ids: bool = False) -> Status:
         """The consumer's position, as a small dict for `json.dumps`. `ids` adds `data_ids`."""
-        return self._codec.encode(self._progress.place(), ids=ids)
+        return self._codec.encode(self._cursor.place(), ids=ids)
 
     def set_status(self, status: Mapping[str, Any]) -> None:
         """Goes on from a status. One that doesn't fit raises `StatusError`, and changes nothing."""
-        self._seek(self._codec.decode(status, self._progress.place()))
+        self._cursor.seek(self._codec.decode(status, self._cursor.place()))
 
     def state_dict(self) -> Status:
         """`get_status`, under the name that other loaders use."""
@@ -170,19 +178,18 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Throughput and waiting since the first read, and the buffer and workers right now."""
-        pool = pool_figures(self._feed, self._progress.plan.order.batch_size)
-        return {**self._meter.figures(), **pool, "bad_samples": len(self._progress.errors)}
+        reader = self._reader
+        workers = worker_figures(reader.prefetcher, reader.workers.threads)
+        return {**reader.meter.figures(), **workers, "bad_samples": self._cursor.bad_samples}
 
     def start(self) -> Loader:
         """Starts the workers and has them load ahead, as the first read would."""
-        if self._feed.buffer is None or self._progress.position == self._progress.start:
-            self._feed.start(self._progress.plan, self._progress.start)
+        self._reader.start()
         return self
 
     def close(self) -> None:
         """Stops the workers. The position stays, and a later pass starts new ones."""
-        self._closings += 1
-        self._feed.close()
+        self._reader.close()
 
     def __enter__(self) -> Loader:
         return self.start()
@@ -193,36 +200,11 @@ class Loader:
     def __reduce__(self) -> Any:
         raise TypeError("A Loader can't be pickled or copied. Save its get_status() instead.")
 
-    def _seek(self, place: Place) -> None:
-        self._progress.seek(place)
-        self._feed.nudge()
+    def _one_pass(self) -> Iterator[Any]:
+        """As a method, this keeps the loader alive for as long as the iterator."""
+        yield from map(Group.first, self._reader.one_pass(self._reader.bookmark()))
 
-    def _nested_pass(self) -> Iterator[Any]:
-        yield from map(Batch.nested, self._pass(self._progress.cursor()))
 
-    def _pass(self, cursor: Cursor, most: int | None = None) -> Iterator[Batch]:
-        """With `most`, yields groups of batches, which the progress's witness sees handed over."""
-        closings, epoch = self._closings, cursor.position.epoch
-        # After a restore, a look at the first batch may be a look at the epoch's last.
-        cursor.may_be_a_look = cursor.position.offset > 0
-        while cursor.position.epoch == epoch and (batch := self._read(cursor, closings, most)):
-            yield batch
-            del batch  # Its slot may be needed for the next one.
-        self._progress.move_on(cursor)
-
-    def _read(self, cursor: Cursor, closings: int, most: int | None = None) -> Batch | None:
-        """The batch at the cursor, which moves on; None if a seek has made the cursor stale."""
-
-        def is_stale() -> bool:
-            if closings != self._closings:
-                raise Error("The loader was closed while this iterator was open.")
-            return cursor.generation != self._progress.generation
-
-        with self._meter:
-            batch = self._feed.take(cursor.plan, cursor.position, is_stale, most)
-        if batch is None:
-            return None
-        if not self._progress.hand_over(cursor, batch.step.following, batch.errors, bool(most)):
-            return None
-        self._meter.count(batch, grouped=bool(most))
-        return batch
+def port_of(loader: Loader) -> Port:
+    """For tfmpload's adapters."""
+    return Port(loader._reader)

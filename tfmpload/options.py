@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from tfmpload import checks
-from tfmpload.batching.job import ErrorPolicy, LoadOptions
+from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.executor import backends, functions
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.order.plan import Order, Plan
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
+from tfmpload.order.sized import Order, SizedPlan
 from tfmpload.sources.columns import as_source
 from tfmpload.sources.pydataset import Batches, is_sequence
+from tfmpload.status import MOST_SEED_BITS
 
 
-def recipe(
+def load_options(
     source: Any, load: Any, collate: Any, setup: Any, load_batches: Any, batch_size: Any
 ) -> LoadOptions:
     if checks.flag("load_batches", load_batches):
@@ -41,7 +42,7 @@ def recipe(
     )
 
 
-def faults(retries: Any, on_error: Any, max_errors: Any, drop_remainder: Any) -> ErrorPolicy:
+def error_policy(retries: Any, on_error: Any, max_errors: Any, drop_remainder: Any) -> ErrorPolicy:
     if checks.choice("on_error", on_error, "raise", "replace", "drop") == "drop" and drop_remainder:
         raise ValueError(
             "drop_remainder promises full batches, and on_error='drop' makes short ones. "
@@ -52,7 +53,7 @@ def faults(retries: Any, on_error: Any, max_errors: Any, drop_remainder: Any) ->
     )
 
 
-def workers(
+def worker_options(
     num_workers: Any, threads: Any, capacity: Any, timeout: Any, backend: Any
 ) -> WorkerOptions:
     return WorkerOptions(
@@ -84,7 +85,7 @@ def plan(
     same_each_epoch: Any,
     drop_remainder: Any,
     shard: Any,
-) -> Plan:
+) -> SizedPlan:
     size = checks.optional_integer("batch_size", batch_size, 1) or 1
     repeats = checks.flag("same_each_epoch", same_each_epoch)
     drops = checks.flag("drop_remainder", drop_remainder)
@@ -97,8 +98,9 @@ def plan(
                 "with different ones they would overlap."
             )
         seed = np.random.randint(2**53, dtype=np.int64)  # JSON tools keep 53 bits intact.
-    seed = checks.integer("seed", seed, 0)
-    result = Plan(Order(length, size, sampler, seed, repeats, drops, index, count))
+    if (seed := checks.integer("seed", seed, 0)).bit_length() > MOST_SEED_BITS:
+        raise ValueError(f"seed must have at most {MOST_SEED_BITS} bits, not {seed.bit_length()}.")
+    result = SizedPlan(Order(length, size, sampler, seed, repeats, drops, index, count))
     if not result.steps:
         raise ValueError(
             f"drop_remainder=True leaves no batch: an epoch has {result.epoch_length} samples, "

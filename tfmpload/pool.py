@@ -12,7 +12,7 @@ from tfmpload import checks, options
 from tfmpload.calls.job import CallJob
 from tfmpload.calls.mapper import Mapper, Run
 from tfmpload.executor import functions
-from tfmpload.executor.payload import pack
+from tfmpload.executor.pickling import pack
 
 
 class Pool:
@@ -40,7 +40,7 @@ class Pool:
         capacity: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        workers = options.workers(num_workers, 1, capacity, timeout, "processes")
+        workers = options.worker_options(num_workers, 1, capacity, timeout, "processes")
         job = CallJob(
             functions.checked("function", function),
             None if setup is None else functions.checked("setup", setup),

@@ -7,10 +7,8 @@ from typing import Any
 
 import psutil
 
-from tfmpload.batching.feed import Feed
-from tfmpload.batching.pending import Batch
+from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.executor import resources
-from tfmpload.executor.buffer import Buffer
 
 
 class Meter:
@@ -32,11 +30,9 @@ class Meter:
             self._waiting_since = None
             self._waited += time.monotonic() - since
 
-    def count(self, batch: Batch, *, grouped: bool) -> None:
-        shape = batch.arrays[0].shape if batch.arrays else ()
-        batches, shape = (shape[0], shape[1:]) if grouped else (1, shape)
+    def count(self, batches: int, samples: int) -> None:
         self.batches += batches
-        self.samples += batches * (shape[0] if shape else 1)
+        self.samples += samples
 
     def figures(self) -> dict[str, Any]:
         waited, since, now = self._waited, self._waiting_since, time.monotonic()
@@ -53,27 +49,19 @@ class Meter:
         }
 
 
-def pool_figures(feed: Feed, batch_size: int) -> dict[str, Any]:
-    figures: dict[str, Any] = {
-        "buffer_fill": 0.0,
-        "capacity": 0,
-        "restarts": feed.earlier_restarts,
+def worker_figures(prefetcher: Prefetcher, threads: int) -> dict[str, Any]:
+    (ready, capacity), (restarts, pids) = prefetcher.fill(), prefetcher.executor.figures()
+    return {
+        "buffer_fill": min(ready / capacity, 1.0) if capacity else 0.0,
+        "capacity": capacity,
+        "restarts": restarts,
         "cpus": resources.usable_cpus(),
-        "threads_per_worker": feed.workers.threads,
-        "workers": [],
+        "threads_per_worker": threads,
+        "workers": [_process_figures(pid) for pid in pids],
     }
-    if isinstance(buffer := feed.buffer, Buffer):
-        with buffer.lock:
-            capacity = buffer.capacity(feed.stream.size_of(batch_size))
-            ready = sum(-(-work.size // batch_size) for work in buffer.window if work.done)
-            figures["restarts"] += buffer.supervisor.restarts
-            pids = buffer.pids()
-        figures["capacity"], figures["buffer_fill"] = capacity, min(ready / capacity, 1.0)
-        figures["workers"] = [_worker_figures(pid) for pid in pids]
-    return figures
 
 
-def _worker_figures(pid: int | None) -> dict[str, Any]:
+def _process_figures(pid: int | None) -> dict[str, Any]:
     if pid is not None:
         try:
             process = psutil.Process(pid)

@@ -6,16 +6,22 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tfmpload.errors import StatusError
 from tfmpload.order.permutation import Indices
-from tfmpload.order.plan import Order, Plan, Position
+from tfmpload.order.plan import Plan, Position
+from tfmpload.order.sized import Order, SizedPlan
 from tfmpload.sources.digest import names_digest
+from tfmpload.sources.hooks import EpochHooks
 
 FORMAT = 1
+
+MOST_SEED_BITS = 8192
+_MOST_EPOCHS = 10**12
+_MOST_REPLAYED_EPOCHS = 10**6
 
 Status = dict[str, Any]
 
@@ -39,32 +45,35 @@ class Place(NamedTuple):
 
 
 class StatusCodec:
+    """For the places of a `SizedPlan`."""
+
     def __init__(self, source: Any, *, adopts_seed: bool, needs_batch_size: bool) -> None:
+        # A restore runs the epoch hooks of a PyDataset once for each earlier epoch.
+        self._most_epochs = _MOST_REPLAYED_EPOCHS if EpochHooks.of(source) else _MOST_EPOCHS
         self._source = source
         self._adopts_seed = adopts_seed
         self._needs_batch_size = needs_batch_size
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
-        plan, position, bad_samples = place
+        plan, position = cast(SizedPlan, place.plan), place.position
+        epoch = plan.epoch_of(position)
         status: Status = {
             "format": FORMAT,
-            "epoch": position.epoch,
+            "epoch": epoch,
             "batch_idx": plan.batch_idx(position),
-            "samples": position.offset,
-            "bad_samples": bad_samples,
+            "samples": plan.samples_before(position),
+            "bad_samples": place.bad_samples,
             **self._identity(plan.order),
         }
-        if ids or plan.is_given(position.epoch):
-            status["data_ids"] = plan.indices(
-                position.epoch, 0, plan.total(position.epoch)
-            ).tolist()
+        if ids or plan.is_given(epoch):
+            status["data_ids"] = plan.indices(epoch, 0, plan.total(epoch)).tolist()
         return status
 
     def decode(self, status: Any, current: Place) -> Place:
         """Raises StatusError if it is damaged, or is not about the stream of `current`."""
         if not isinstance(status, Mapping):
             raise StatusError(
-                f"A status is a dict from get_status(), not {status!r:.80}. "
+                f"A status is a dict from get_status(), not {_shown(status)}. "
                 "If it is JSON text, pass it through json.loads."
             )
         if "data_ids" in status and _BARE_KEYS.issuperset(status):
@@ -74,13 +83,14 @@ class StatusCodec:
                 f"The status has format {found}, and this tfmpload reads formats up to {FORMAT}. "
                 "Upgrade tfmpload."
             )
-        order, seed = current.plan.order, _count(status, "seed")
+        known = cast(SizedPlan, current.plan)
+        order, seed = known.order, _count(status, "seed", maximum=2**MOST_SEED_BITS - 1)
         if self._adopts_seed:
             order = dataclasses.replace(order, seed=seed)
         stride = _count(status, "global_batch_size", 1)
         self._check_identity(status, order)
-        epoch, samples = _count(status, "epoch"), _count(status, "samples")
-        plan = _plan_for(order, current.plan, epoch, status)
+        epoch, samples = _count(status, "epoch", 0, self._most_epochs), _count(status, "samples")
+        plan = _plan_for(order, known, epoch, status)
         if samples > plan.total(epoch):
             raise _damaged("samples", samples, f"at most the epoch's {plan.total(epoch)}")
         if (batch_idx := _count(status, "batch_idx")) not in (
@@ -89,16 +99,21 @@ class StatusCodec:
         ):
             expected = f"{samples // stride}, after {samples} samples in batches of {stride}"
             raise _damaged("batch_idx", batch_idx, expected)
-        return _settled(plan, Position(epoch, samples), _count(status, "bad_samples"))
+        if (bad_samples := _count(status, "bad_samples")) > plan.total(epoch):
+            raise _damaged("bad_samples", bad_samples, f"at most the epoch's {plan.total(epoch)}")
+        return _place(plan, epoch, samples, bad_samples)
 
     def _decode_bare(self, status: Mapping[str, Any], current: Place) -> Place:
-        epoch = _count(status, "epoch") if "epoch" in status else current.position.epoch
-        plan = _plan_for(current.plan.order, current.plan, epoch, status)
-        batch_idx, steps = _count(status, "batch_idx"), plan.remaining(Position(epoch, 0))
+        known = cast(SizedPlan, current.plan)
+        epoch = known.epoch_of(current.position)
+        if "epoch" in status:
+            epoch = _count(status, "epoch", 0, self._most_epochs)
+        plan = _plan_for(known.order, known, epoch, status)
+        batch_idx, steps = _count(status, "batch_idx"), plan.steps_in(epoch)
         if batch_idx > steps:
             raise _damaged("batch_idx", batch_idx, f"at most the {steps} batches of its data_ids")
         offset = min(batch_idx * plan.order.global_batch_size, plan.total(epoch))
-        return _settled(plan, Position(epoch, offset), 0)
+        return _place(plan, epoch, offset, 0)
 
     def _check_identity(self, status: Mapping[str, Any], order: Order) -> None:
         identity = self._identity(order)
@@ -110,8 +125,8 @@ class StatusCodec:
                 raise _damaged(key, saved, f"like this loader's {own!r}")
             if saved != own:
                 raise StatusError(
-                    f"The status was saved with {_MISMATCHES[key]}: its {key} is {saved!r}, and "
-                    f"this loader's is {own!r}. Make the loader as it was then."
+                    f"The status was saved with {_MISMATCHES[key]}: its {key} is {_shown(saved)}, "
+                    f"and this loader's is {own!r}. Make the loader as it was then."
                 )
 
     def _identity(self, order: Order) -> Status:
@@ -129,26 +144,26 @@ class StatusCodec:
         return names_digest(self._source)
 
 
-def _settled(plan: Plan, position: Position, bad_samples: int) -> Place:
-    settled = plan.advance(position, 0)
-    return Place(plan, settled, bad_samples if settled.epoch == position.epoch else 0)
+def _place(plan: SizedPlan, epoch: int, samples: int, bad_samples: int) -> Place:
+    position = plan.position_at(epoch, samples)
+    return Place(plan, position, bad_samples if plan.epoch_of(position) == epoch else 0)
 
 
-def _plan_for(order: Order, current: Plan, epoch: int, status: Mapping[str, Any]) -> Plan:
+def _plan_for(order: Order, current: SizedPlan, epoch: int, status: Mapping[str, Any]) -> SizedPlan:
     """The current plan where that will do, so that what has been loaded ahead stays of use."""
-    plan = current if current.order == order and current.given is None else Plan(order)
+    plan = current if current.order == order and current.given is None else SizedPlan(order)
     if "data_ids" not in status:
         return plan
     ids = _ids(status["data_ids"], plan)
     if len(ids) == plan.epoch_length and np.array_equal(ids, plan.indices(epoch, 0, len(ids))):
         return plan
-    return Plan(order, (epoch, ids))
+    return SizedPlan(order, (epoch, ids))
 
 
-def _ids(given: Any, plan: Plan) -> Indices:
+def _ids(given: Any, plan: SizedPlan) -> Indices:
     try:
         ids = np.array(given)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         ids = np.array(None)
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise _damaged("data_ids", given, "a list of integers")
@@ -171,14 +186,25 @@ def _field(status: Mapping[str, Any], key: str) -> Any:
     return status[key]
 
 
-def _count(status: Mapping[str, Any], key: str, minimum: int = 0) -> int:
+def _count(status: Mapping[str, Any], key: str, minimum: int = 0, maximum: int = 2**63) -> int:
     value = _field(status, key)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise _damaged(key, value, f"an integer of at least {minimum}")
+    if int(value) > maximum:
+        raise _damaged(key, value, f"at most {_shown(maximum)}")
     return int(value)
 
 
 def _damaged(key: str, value: Any, expected: str) -> StatusError:
     return StatusError(
-        f"The status is damaged: its {key} is {value!r:.80}, but must be {expected}."
+        f"The status is damaged: its {key} is {_shown(value)}, but must be {expected}."
     )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"a number of {value.bit_length()} bits"
+    try:
+        return f"{value!r:.200}"
+    except (ValueError, RecursionError):
+        return f"a {type(value).__name__} that is too large to show"

@@ -1,1 +1,1 @@
-"""The job of loading batches: its worker side, its parent side, and the read-ahead."""
+"""How samples become batches: `prefetch` and `chunk` in the parent, and `job` in a worker."""

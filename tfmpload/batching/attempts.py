@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tfmpload.batching.options import ErrorPolicy
+from tfmpload.batching.request import Part, Request
+from tfmpload.executor.failure import Failure, end_forked_child
 from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import Task, WorkerContext
-from tfmpload.executor.work import Failure
-from tfmpload.samples.arrays import Unfit
+from tfmpload.samples.arrays import Array, Unfit
 from tfmpload.samples.draws import draws_for
+from tfmpload.samples.spec import Spec, flatten
+from tfmpload.sources.columns import SHRUNK, shortest_length
 
 Outcome = tuple[int, Any, Any]  # A row, its item, and its sample or a `Failure`.
 
@@ -25,26 +31,25 @@ class Attempts(NamedTuple):
     source: Any
     load: Function | None  # For one item.
     combine: Function | None  # For the list of a batch's samples or items.
-    retries: int
+    policy: ErrorPolicy
 
     def samples(
         self,
         task: Task,
-        lane: WorkerContext,
-        rows: Sequence[int],
-        indices: Sequence[int],
+        context: WorkerContext,
+        part: Part,
         *,
         to_the_end: bool = False,
-        settles: bool = True,
+        tries_again: bool = True,
     ) -> Iterator[Outcome]:
-        """Loads one row after the other, until the lane's deadline unless `to_the_end`.
+        """Loads one row after the other, until the context's deadline unless `to_the_end`.
 
         The loop runs for every sample, so it looks up nothing that a local variable can hold.
         """
-        source, load, modules = self.source, self.load, sys.modules
-        request, begin, task_id = task.body, lane.begin, task.id
+        source, load, modules, getpid = self.source, self.load, sys.modules, os.getpid
+        request, begin, task_id, pid = task.body, context.begin, task.id, context.pid
         draws = draws_for(request.seed, "sample")
-        for row, index in draws.entering(request.number, rows, indices, request.epoch):
+        for row, index in draws.entering(part.draw_offset, part.rows, part.indices, request.epoch):
             if not begin(task_id, row) and not to_the_end:
                 return
             had_torch, item = "torch" in modules, _UNREAD
@@ -55,49 +60,79 @@ class Attempts(NamedTuple):
             except BaseException as error:
                 is_final = False
                 if item is _UNREAD:
-                    outcome = row, None, Failure.of(error, lane)
+                    outcome = row, None, self._unread(index, error, context)
                 else:
-                    outcome = row, item, Failure.of(error, lane, item)
-            if not is_final and settles:
-                again = functools.partial(self._sample_once, task, lane, row, index)
-                outcome = self._settled(outcome, again, had_torch, lane)
+                    outcome = row, item, Failure.of(error, context, item)
+            if getpid() != pid:
+                end_forked_child()
+            if not is_final and tries_again:
+                own = part._replace(rows=[row], indices=[index])
+                again = functools.partial(self._sample_once, task, context, own)
+                outcome = self._after_retries(outcome, again, had_torch, context)
             yield outcome
 
     def combined(
-        self, task: Task, lane: WorkerContext, row: int, samples: list[Any], indices: list[int]
+        self, task: Task, context: WorkerContext, part: Part, row: int, samples: Sequence[Any]
     ) -> Any:
         """The batch that `combine` makes, or else an `Unfit` or a `Failure`."""
         request, combine = task.body, self.combine
         assert combine is not None
+        number = part.draw_offset + part.batch * request.size
 
         def attempt() -> Outcome:
-            lane.begin(task.id, row)
-            draws_for(request.seed, "batch").enter(request.number, indices, request.epoch)
+            context.begin(task.id, row)
+            draws_for(request.seed, "batch").enter(number, part.indices, request.epoch)
             try:
-                return row, None, combine(list(samples))
+                batch = combine(list(samples))
             except Unfit as unfit:
-                return row, None, unfit
+                batch = unfit
             except BaseException as error:
-                return row, None, Failure.of(error, lane)
+                batch = Failure.of(error, context)
+            if os.getpid() != context.pid:
+                end_forked_child()
+            return row, None, batch
 
         had_torch = "torch" in sys.modules
-        return self._settled(attempt(), attempt, had_torch, lane)[-1]
+        return self._after_retries(attempt(), attempt, had_torch, context)[-1]
 
-    def _sample_once(self, task: Task, lane: WorkerContext, row: int, index: int) -> Outcome:
-        return next(self.samples(task, lane, [row], [index], to_the_end=True, settles=False))
+    def _sample_once(self, task: Task, context: WorkerContext, part: Part) -> Outcome:
+        return next(self.samples(task, context, part, to_the_end=True, tries_again=False))
 
-    def _settled(
-        self, outcome: Outcome, again: Callable[[], Outcome], had_torch: bool, lane: WorkerContext
+    def _after_retries(
+        self,
+        outcome: Outcome,
+        again: Callable[[], Outcome],
+        had_torch: bool,
+        context: WorkerContext,
     ) -> Outcome:
-        """The last word on a first attempt."""
         if not had_torch and "torch" in sys.modules:  # It imported torch, and found it unseeded.
             outcome = again()
         pause = _FIRST_PAUSE_SECONDS
-        for _ in range(self.retries):
+        for _ in range(self.policy.retries):
             if type(outcome[-1]) is not Failure:
                 break
-            lane.rest()
+            context.rest()
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             outcome = again()
         return outcome
+
+    def _unread(self, index: int, error: BaseException, context: WorkerContext) -> Failure:
+        """For an exception from `source[index]`."""
+        failure = Failure.of(error, context)
+        with contextlib.suppress(Exception):
+            if (length := shortest_length(self.source)) <= index:
+                summary = f"is gone: the source has shrunk to {length} items. {SHRUNK}"
+                return failure._replace(summary=summary, is_fatal=True)
+        return failure
+
+
+def flattened(
+    value: Any, request: Request, context: WorkerContext, item: Any, *, is_batch: bool = False
+) -> tuple[Spec, list[Array]] | Failure:
+    try:
+        return flatten(value, request.declared, is_batch=is_batch)
+    except Unfit as unfit:
+        return Failure(str(unfit)).about(item)
+    except Exception as error:
+        return Failure.of(error, context, item)

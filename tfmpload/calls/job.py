@@ -5,19 +5,19 @@ The job does its own pickling, so that a value which can't travel fails only its
 
 from __future__ import annotations
 
-import io
-import pickle
+import functools
+import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 
+from tfmpload.executor.failure import Failure, end_forked_child
 from tfmpload.executor.functions import Function, InFile, resolved
-from tfmpload.executor.payload import SHARED_FROM_BYTES
+from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
+from tfmpload.executor.pickling import dumps_with
 from tfmpload.executor.protocol import Region, Task, WorkerContext
-from tfmpload.executor.work import Failure
-from tfmpload.samples.arrays import Array
 from tfmpload.samples.draws import draws_for
 
 _CALLS_PER_ROUND = 1 << 40
@@ -29,17 +29,14 @@ class Plain(NamedTuple):
     value: Any
 
 
-class Pickled(NamedTuple):
-    """A pickle and then its buffers, as arrays of bytes: large ones get past the socket."""
-
-    parts: list[Array]
-
-
 class InSlot(NamedTuple):
-    """The parts of a `Pickled` item, in shared memory."""
+    """The parts of an item's payload, in shared memory."""
 
     region: Region
-    spans: list[tuple[int, int]]
+    extents: list[Extent]
+
+
+Result = Plain | Payload | Failure
 
 
 class Request(NamedTuple):
@@ -47,21 +44,17 @@ class Request(NamedTuple):
 
     round: int  # Which `map` it belongs to.
     place: int
-    item: Plain | Pickled | InSlot
+    item: Plain | Payload | InSlot
 
 
 def is_atom(value: Any) -> bool:
     if type(value) in (str, bytes):
-        return len(value) < SHARED_FROM_BYTES
+        return len(value) < LARGE_BYTES
     return value is None or type(value) in (int, float, bool)
 
 
-def unpickled(parts: list[Array]) -> Any:
-    return pickle.loads(parts[0].data, buffers=parts[1:])
-
-
-def untransferable(what: str, error: BaseException, lane: WorkerContext) -> Failure:
-    failure = Failure.of(error, lane)
+def untransferable(what: str, error: BaseException, context: WorkerContext) -> Failure:
+    failure = Failure.of(error, context)
     advice = "What travels between processes must survive pickle: arrays, strings, plain objects."
     return failure._replace(summary=f"{what}: that {failure.summary}\n{advice}")
 
@@ -91,14 +84,16 @@ class CallJob:
     def call(self, item: Any) -> Any:
         return self._function(item)
 
-    def run(self, task: Task, lane: WorkerContext) -> Plain | Pickled | Failure | None:
-        if not lane.begin(task.id, 0):
-            return None
+    def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Result]]:
+        if context.begin(task.id, 0):
+            yield 1, self._result(task, context)
+
+    def _result(self, task: Task, context: WorkerContext) -> Result:
         round_, place, sent = task.body
         try:
-            item = _received(sent, lane)
+            item = _received(sent, context)
         except BaseException as error:
-            return untransferable("can't be unpickled in a worker", error, lane)
+            return untransferable("can't be unpickled in a worker", error, context)
         draws_for(self._seed, "sample").enter(round_ * _CALLS_PER_ROUND + place, place, round_)
         fetched = []  # Of any other item, the parent has its own copy.
         try:
@@ -106,33 +101,24 @@ class CallJob:
                 fetched.append(item := self._source[item])
             result = self.call(item)
         except BaseException as error:
-            return Failure.of(error, lane, *fetched)
-        if lane.in_caller or is_atom(result):
+            return Failure.of(error, context, *fetched)
+        if os.getpid() != context.pid:
+            end_forked_child()
+        if context.in_caller or is_atom(result):
             return Plain(result)
         try:
-            return self._pickled(result)
+            pickler = functools.partial(_HomePickler, self._script_classes)
+            return Payload.of_result(result, functools.partial(dumps_with, pickler))
         except BaseException as error:
-            return untransferable("has a result that can't be pickled", error, lane)
-
-    def _pickled(self, result: Any) -> Pickled:
-        buffers: list[pickle.PickleBuffer] = []
-        try:
-            data = pickle.dumps(result, 5, buffer_callback=buffers.append)
-        except (pickle.PicklingError, AttributeError):  # It holds a class from a script.
-            buffers.clear()
-            file = io.BytesIO()
-            pickler = _HomePickler(file, 5, buffer_callback=buffers.append)
-            pickler.script_classes = self._script_classes
-            pickler.dump(result)
-            data = file.getvalue()
-        parts: list[bytes | memoryview] = [data, *(buffer.raw() for buffer in buffers)]
-        return Pickled([np.frombuffer(part, np.uint8) for part in parts])
+            return untransferable("has a result that can't be pickled", error, context)
 
 
 class _HomePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends the script's classes home by name. By value, they would overwrite the originals."""
 
-    script_classes: frozenset[str]
+    def __init__(self, script_classes: frozenset[str], *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.script_classes = script_classes
 
     def reducer_override(self, value: Any) -> Any:
         is_from_script = isinstance(value, type) and value.__module__ == "__main__"
@@ -145,11 +131,10 @@ def _script_class(name: str) -> Any:
     return getattr(sys.modules["__main__"], name)
 
 
-def _received(sent: Plain | Pickled | InSlot, lane: WorkerContext) -> Any:
+def _received(sent: Plain | Payload | InSlot, context: WorkerContext) -> Any:
     if isinstance(sent, Plain):
         return sent.value
-    if isinstance(sent, Pickled):
-        return unpickled(sent.parts)
+    if isinstance(sent, Payload):
+        return sent.open()
     # Copies: the function may change or keep its item, and the slot serves a second try.
-    memory = lane.view(sent.region)
-    return unpickled([memory[start:end].copy() for start, end in sent.spans])
+    return Payload.lying_in(context.view(sent.region), sent.extents).copy().open()

@@ -7,17 +7,19 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from tfmpload.calls.job import CallJob, Plain
 from tfmpload.calls.pending import Call, Round
 from tfmpload.errors import Error, SampleError
-from tfmpload.executor.backends import open_buffer
+from tfmpload.executor.backends import executor_for
 from tfmpload.executor.buffer import Buffer
-from tfmpload.executor.inline import InlineBuffer
+from tfmpload.executor.executor import Executor
+from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.payload import Payload
-from tfmpload.executor.protocol import Slot, WorkerOptions
+from tfmpload.executor.protocol import WorkerOptions
 
 _READ_AHEAD_SECONDS = 0.05  # How long slow items may hold back a result that is ready.
 
@@ -25,8 +27,11 @@ _READ_AHEAD_SECONDS = 0.05  # How long slow items may hold back a result that is
 class Run:
     """One pass over some items. It has the buffer to itself until it is cancelled."""
 
-    def __init__(self, buffer: Buffer | InlineBuffer, items: Iterator[Any], round_: Round) -> None:
-        self._buffer, self._round = buffer, round_
+    def __init__(
+        self, executor: Executor, buffer: Buffer, items: Iterator[Any], round_: Round
+    ) -> None:
+        self._executor, self._buffer, self._round = executor, buffer, round_
+        self._calls: deque[Call] = deque()  # They outlast a buffer that is closed and emptied.
         self._items: Iterator[Any] | None = items
         self._items_error: Exception | None = None
         self._read = self._taken = 0
@@ -48,21 +53,26 @@ class Run:
             raise self._items_error
 
     def read_ahead(self, seconds: float = float("inf")) -> None:
-        buffer, deadline = self._buffer, time.monotonic() + seconds
-        if isinstance(buffer, InlineBuffer):
+        if self._executor.in_caller:
             return
+        calls, deadline = self._calls, time.monotonic() + seconds
         with self._reading:
-            while not buffer.window or len(buffer.window) < buffer.capacity(buffer.window[-1]):
-                if not self._submit() or (time.monotonic() > deadline and buffer.window[0].done):
+            while not calls or len(calls) < self._executor.capacity(calls[-1].typical):
+                if not self._submit() or (time.monotonic() > deadline and calls[0].is_ready):
                     break
 
     def cancel(self, cause: str) -> None:
+        if (
+            self._pid != os.getpid()
+        ):  # Its locks may be held by threads that a fork has left behind.
+            return
         self._cancelled_by = self._cancelled_by or cause
-        self._buffer.nudge()  # Another thread may be waiting for a result.
+        self._buffer.changed.notify_all()  # Another thread may be waiting for a result.
         with self._reading:
             if self._has_buffer:
                 self._has_buffer = False
                 self._buffer.rearrange([])
+                self._calls.clear()
 
     def _take(self) -> Plain | SampleError | None:
         """None at the end of the items."""
@@ -71,16 +81,14 @@ class Run:
         with self._reading:
             if self._taken == self._read and not self._submit() and self._items is None:
                 return None
-            call = None
-            if self._cancelled_by is None:
-                call = cast("Call | None", self._buffer.front(lambda: bool(self._cancelled_by)))
-            if call is None:
+            if self._cancelled_by or not self._executor.wait(
+                self._buffer, self._calls[0], lambda: bool(self._cancelled_by)
+            ):
                 raise Error(
                     f"This map was cancelled by {self._cancelled_by}, after {self._taken} "
                     "results. A pool runs one map at a time: read it to its end first."
                 )
-            with self._buffer.lock:
-                self._buffer.window.popleft()
+            self._buffer.remove(call := self._calls.popleft())
             self._taken += 1
             self.read_ahead(_READ_AHEAD_SECONDS)
         return call.finish()
@@ -96,62 +104,43 @@ class Run:
             return False
         call = Call(self._round, self._read, item)
         self._read += 1
-        if isinstance(self._buffer, Buffer):
-            call.pack_item(self._allocate)
+        if not self._executor.in_caller:
+            call.pack_item(self._executor.allocate)
         if self._cancelled_by is None:  # The items' own code may have begun another map.
+            self._calls.append(call)
             self._buffer.extend([call])
         return True
 
-    def _allocate(self, nbytes: int) -> Slot | None:
-        buffer = cast(Buffer, self._buffer)
-        with buffer.lock:  # The shared memory is closed only after an error has been set.
-            return buffer.pool.allocate(nbytes) if buffer.error is None else None
-
 
 class Mapper:
-    """Owns the workers of a job, which start with the first run."""
+    """Runs one map after the other on the workers of a job, which start with the first."""
 
     def __init__(self, job: CallJob, pack: Callable[[], Payload], workers: WorkerOptions) -> None:
-        self._job, self._pack, self._workers = job, pack, workers
+        self._executor = executor_for(lambda: job, pack, workers, can_drop=False)
         self._rounds = itertools.count()
-        self._reset()
-
-    def _reset(self) -> None:
-        self._buffer: Buffer | InlineBuffer | None = None
         self._run: weakref.ref[Run] | None = None  # Its items may refer to the pool.
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._lock = ProcessLock()
 
-    def open(self) -> Buffer | InlineBuffer:
-        with self._own_lock():
-            if self._buffer is not None and self._buffer.error is not None:
-                self.close()
-            if self._buffer is None:
-                self._buffer = open_buffer(lambda: self._job, self._pack, self._workers)
-            return self._buffer
+    def open(self) -> Buffer:
+        buffer = self._executor.start()
+        assert buffer is not None
+        return buffer
 
     def begin(self, items: Iterator[Any], source: Any = None) -> Run:
-        with self._own_lock():
+        with self._lock():
             self._cancel("a later one")
             buffer = self.open()
             buffer.rearrange([])  # What a run has left that was dropped.
-            run = Run(buffer, items, Round(next(self._rounds), source))
+            run = Run(self._executor, buffer, items, Round(next(self._rounds), source))
             self._run = weakref.ref(run)
         run.read_ahead()
         return run
 
     def close(self) -> None:
-        with self._own_lock():
+        with self._lock():
             self._cancel("close()")
-            buffer, self._buffer = self._buffer, None
-        if buffer is not None:
-            buffer.close()
+            self._executor.close()
 
     def _cancel(self, cause: str) -> None:
         if self._run is not None and (run := self._run()) is not None:
             run.cancel(cause)
-
-    def _own_lock(self) -> threading.RLock:
-        if self._pid != os.getpid():  # A forked child starts workers of its own.
-            self._reset()
-        return self._lock

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from tfmpload.calls.job import InSlot, Pickled, Plain, Request, is_atom, unpickled, untransferable
+from tfmpload.calls.job import InSlot, Plain, Request, Result, is_atom, untransferable
 from tfmpload.errors import SampleError
-from tfmpload.executor.inline import CallerLane
-from tfmpload.executor.payload import SHARED_FROM_BYTES, pack
+from tfmpload.executor.failure import Failure, short_repr
+from tfmpload.executor.inline import CallerContext
+from tfmpload.executor.payload import LARGE_BYTES, Payload
+from tfmpload.executor.pickling import pack
 from tfmpload.executor.protocol import Slot, Task
-from tfmpload.executor.work import Allocate, Failure, Work, short_repr, task_ids
+from tfmpload.executor.work import Allocate, Size, Work, task_ids
 from tfmpload.sources.columns import is_plain
 
 _MEMORY = 0.9  # How much of one large call is still expected of the next.
@@ -31,14 +31,18 @@ class Call(Work):
     def __init__(self, round_: Round, place: int, item: Any) -> None:
         super().__init__(1)
         self._round, self._place, self._item = round_, place, item
-        self._sent: Plain | Pickled | InSlot = Plain(item)
+        self._sent: Plain | Payload | InSlot = Plain(item)
         self._slot: Slot | None = None
         self._item_bytes = 0
-        self._result: Plain | Pickled | Failure | None = None
+        self._result: Result | None = None
 
     @property
-    def divisible(self) -> bool:
-        return True
+    def is_ready(self) -> bool:
+        return self._result is not None
+
+    @property
+    def typical(self) -> Size:
+        return Size(1, 1, True, self.nbytes)
 
     @property
     def nbytes(self) -> int | None:
@@ -53,28 +57,24 @@ class Call(Work):
         if is_atom(self._item):
             return
         try:
-            parcel = pack(self._item, "The item")
+            payload = pack(self._item, "The item")
         except TypeError as error:
             self.waiting = []
-            self.fail(0, untransferable("can't be pickled", error.__cause__ or error, CallerLane()))
+            self.fail(
+                0, untransferable("can't be pickled", error.__cause__ or error, CallerContext())
+            )
             return
-        parts = [np.frombuffer(part, np.uint8) for part in (parcel.data, *parcel.buffers)]
-        self._item_bytes = nbytes = sum(map(len, parts))
+        self._item_bytes = nbytes = payload.nbytes
         # Slots are reused by size, so there should be few sizes.
-        self._slot = allocate(1 << nbytes.bit_length()) if nbytes >= SHARED_FROM_BYTES else None
-        if self._slot is None:
-            self._sent = Pickled([part.copy() for part in parts])
-            return
-        np.concatenate(parts, out=self._slot.memory[:nbytes])
-        ends = np.cumsum([len(part) for part in parts]).tolist()
-        self._sent = InSlot(self._slot.region, list(zip([0, *ends], ends, strict=False)))
+        self._slot = slot = allocate(1 << nbytes.bit_length()) if nbytes >= LARGE_BYTES else None
+        self._sent = InSlot(slot.address, payload.write_to(slot.memory)) if slot else payload.copy()
 
     def task_for(self, rows: list[int], allocate: Allocate) -> Task:
         return Task(next(task_ids), rows, Request(self._round.number, self._place, self._sent))
 
-    def accept(self, task: Task, result: Plain | Pickled | Failure) -> None:
+    def accept(self, rows: list[int], result: Result) -> None:
         self._result, self._slot = result, None
-        nbytes = sum(map(len, result.parts)) if isinstance(result, Pickled) else 0
+        nbytes = result.nbytes if isinstance(result, Payload) else 0
         earlier = _MEMORY * (self._round.call_bytes or 0)
         self._round.call_bytes = max(nbytes + self._item_bytes, earlier)
 
@@ -85,11 +85,13 @@ class Call(Work):
         """For a call that is done. A result may itself be an error, hence the wrapping."""
         result = self._result
         assert result is not None
-        if isinstance(result, Pickled):
+        if isinstance(result, Payload):
             try:
-                result = Plain(unpickled(result.parts))
+                result = Plain(result.open())
             except Exception as error:
-                result = untransferable("has a result that can't be unpickled", error, CallerLane())
+                result = untransferable(
+                    "has a result that can't be unpickled", error, CallerContext()
+                )
         if isinstance(result, Failure):
             return result.to_error(self._label, self._place, None, *self._own_copy())
         return result

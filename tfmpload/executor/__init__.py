@@ -1,1 +1,1 @@
-"""Self-healing workers behind an ordered, bounded buffer, for any kind of job."""
+"""Runs any job in order, within bounds, on workers that heal themselves or in the caller."""

@@ -9,13 +9,12 @@ import threading
 import weakref
 from collections import deque
 
-from tfmpload.executor import forks
+from tfmpload import effects
+from tfmpload.executor import forks, resources
 from tfmpload.executor.protocol import Region, Slot
 from tfmpload.executor.shared_memory import Segments, nameless_file
 
 _FIRST_SEGMENT = 512 << 20  # Room for a usual buffer, as regions join only within a segment.
-_SPARE_SLOTS = 8
-_SPARE_BYTES = 256 << 20
 
 
 class FreeRegions:
@@ -72,11 +71,17 @@ class FreeRegions:
 
 
 class Arena:
-    """Lends slots out of one file. It grows and never waits, however many the consumer keeps."""
+    """Lends slots out of one file. It grows and never waits, however many the consumer keeps.
+
+    Any thread may allocate. A slot comes back on whichever thread drops its last view.
+    """
 
     def __init__(self) -> None:
+        effects.fill_standard_descriptors()
+        forks.watch()
         self.descriptor = nameless_file("slots")
-        self.window = 0  # So many slots may come back at once, only to be needed again.
+        self._spare_bytes = 0
+        self._most_bytes = resources.mappable_bytes()
         self._segments = Segments(self.descriptor)
         self._lock = threading.Lock()  # No finalizer takes it.
         self._end = self._segment_start = self._used = 0
@@ -85,34 +90,40 @@ class Arena:
         self._cold = FreeRegions()
         self._inherited: deque[tuple[Region, range]] = deque()
 
-    def allocate(self, nbytes: int) -> Slot:
+    def allocate(self, nbytes: int) -> Slot | None:
+        """None if a limit of the system leaves no room, or if the arena is closed."""
         size = max(nbytes + -nbytes % mmap.PAGESIZE, mmap.PAGESIZE)
         with self._lock:
-            region = self._warm.take(size) or self._fresh_region(size)
-            memory = self._segments.view(region)
+            if self._is_closed or not (region := self._warm.take(size) or self._fresh_region(size)):
+                return None
+            memory, mapping = self._segments.view(region), self._segments.mapped[region[0]]
         # Every view keeps `memory` alive, the ones that TensorFlow has wrapped included.
-        mapping = self._segments.mapped[region[0]]
         weakref.finalize(
             memory, self._release, region, mapping, forks.count(), os.getpid()
         ).atexit = False
         return Slot(region, memory)
 
+    def keep_spare(self, nbytes: int) -> None:
+        """Free slots keep their pages up to this many bytes."""
+        if nbytes != self._spare_bytes:
+            with self._lock:
+                self._spare_bytes = nbytes
+                self._discard_warm(beyond=2 * nbytes)
+
     def close(self) -> None:
         """Frees all but the slots that are still lent; those are freed as they come back."""
         with self._lock:
             self._is_closed = True
-            while region := self._warm.take_any():
-                self._discard(region, self._segments.mapped[region[0]])
+            self._discard_warm()
             self._segments.mapped.clear()
             os.close(self.descriptor)
 
     def _release(self, region: Region, mapping: mmap.mmap, forks_before: int, pid: int) -> None:
         if pid != os.getpid():
             return
-        spare_bytes = max(_SPARE_BYTES, max(_SPARE_SLOTS, self.window + 2) * region[3])
         if forks_before != forks.count():  # A forked child may still be reading it.
             self._inherited.append((region, range(forks_before, forks.count())))
-        elif self._is_closed or self._warm.nbytes >= spare_bytes:
+        elif self._is_closed or self._warm.nbytes >= self._spare_bytes:
             self._has_overflowed = True
             self._discard(region, mapping)
         else:
@@ -124,12 +135,15 @@ class Arena:
                 mapping.madvise(mmap.MADV_REMOVE, region[2], region[3])
         self._cold.add(region)
 
-    def _fresh_region(self, size: int) -> Region:
+    def _discard_warm(self, beyond: int = -1) -> None:
+        while self._warm.nbytes > beyond and (region := self._warm.take_any()):
+            self._discard(region, self._segments.mapped[region[0]])
+
+    def _fresh_region(self, size: int) -> Region | None:
         mapped = self._segments.mapped
         if self._has_overflowed:  # The warm ones are all too small, and crowd out what would fit.
             self._has_overflowed = False
-            while region := self._warm.take_any():
-                self._discard(region, mapped[region[0]])
+            self._discard_warm()
         living = forks.living() if self._inherited else []
         for _ in range(len(self._inherited)):
             region, children = entry = self._inherited.popleft()
@@ -139,11 +153,21 @@ class Arena:
                 self._discard(region, mapped[region[0]])
         return self._cold.take(size) or self._new_region(size)
 
-    def _new_region(self, size: int) -> Region:
+    def _new_region(self, size: int) -> Region | None:
         if self._used + size > self._end:
+            length = int(
+                min(max(_FIRST_SEGMENT, self._end, 4 * size), self._most_bytes - self._end)
+            )
+            length -= length % mmap.PAGESIZE
+            if length < size:
+                return None
+            try:
+                os.ftruncate(self.descriptor, self._end + length)  # Unwritten pages cost nothing.
+                self._segments.view((self._end, length, 0, size))
+            except OSError:  # A limit has been lowered since.
+                return None
             self._segment_start = self._used = self._end
-            self._end += max(_FIRST_SEGMENT, self._end, 4 * size)
-            os.ftruncate(self.descriptor, self._end)  # Pages cost nothing until they are written.
+            self._end += length
         start, offset = self._segment_start, self._used - self._segment_start
         self._used += size
         return start, self._end - start, offset, size

@@ -1,4 +1,4 @@
-"""Opens the buffer, and behind it the pool, that the arguments ask for."""
+"""Chooses the executor, and behind it the backend, that the arguments ask for."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from tfmpload import checks
-from tfmpload.executor.buffer import Buffer
-from tfmpload.executor.inline import InlineBuffer
+from tfmpload.executor.executor import Executor
+from tfmpload.executor.inline import InlineExecutor
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.processes.backend import ProcessBackend
-from tfmpload.executor.protocol import Job, WorkerOptions
+from tfmpload.executor.protocol import Backend, Job, WorkerOptions
+from tfmpload.executor.workers import WorkerExecutor
 
 
 def checked(backend: Any) -> str:
@@ -24,14 +25,21 @@ def checked(backend: Any) -> str:
     return name
 
 
-def open_buffer(
-    job: Callable[[], Job], pack: Callable[[], Payload], options: WorkerOptions
-) -> Buffer | InlineBuffer:
-    """`job` makes the job for the caller's own process, and `pack` the workers' copy of it."""
+def executor_for(
+    make_job: Callable[[], Job],
+    pack_job: Callable[[], Payload],
+    options: WorkerOptions,
+    *,
+    can_drop: bool,
+) -> Executor:
+    """`make_job` gives the job for the caller's own process, and `pack_job` the workers' copy."""
     if options.count == 0:
-        return InlineBuffer(job())
-    if options.backend == "ray":
-        from tfmpload.executor.ray.backend import RayBackend
+        return InlineExecutor(make_job)
+    backend = _ray_backend if options.backend == "ray" else ProcessBackend
+    return WorkerExecutor(backend, pack_job, options, can_drop=can_drop)
 
-        return Buffer(RayBackend(pack(), options.threads), options)
-    return Buffer(ProcessBackend(pack(), options.threads), options)
+
+def _ray_backend(job: Payload, threads: int) -> Backend:
+    from tfmpload.executor.ray.backend import RayBackend
+
+    return RayBackend(job, threads)

@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import os
+import platform
+
+# glibc would give each decoded image back to the kernel, and fault its pages in again for the next.
+MALLOC_KEEPS_BYTES = 128 << 20
+_OLD_GLIBC_MMAP_LIMIT = 32 << 20
 
 _ONE_THREAD = (
     "OMP_NUM_THREADS",
@@ -22,8 +27,14 @@ def worker_environment() -> dict[str, str]:
     defaults = dict.fromkeys(_ONE_THREAD, "1")
     defaults["PYTHONHASHSEED"] = "0"  # Or `hash(word)` and the order of a set vary by worker.
     defaults["TF_CPP_MIN_LOG_LEVEL"] = "2"
-    # Or glibc gives each decoded image back to the kernel, and faults its pages in again.
-    defaults["MALLOC_MMAP_THRESHOLD_"] = str(32 << 20)
-    defaults["MALLOC_TRIM_THRESHOLD_"] = str(64 << 20)
+    defaults["MALLOC_MMAP_THRESHOLD_"] = str(_mmap_threshold())
+    defaults["MALLOC_TRIM_THRESHOLD_"] = str(MALLOC_KEEPS_BYTES)
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     return {**chosen, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
+def _mmap_threshold() -> int:
+    """Blocks below this size are reused. Before 2.35, glibc ignores a value above its limit."""
+    name, version = platform.libc_ver()
+    takes_any = name == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35)
+    return MALLOC_KEEPS_BYTES // 2 if takes_any else _OLD_GLIBC_MMAP_LIMIT

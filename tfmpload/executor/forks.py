@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import select
 import threading
 import weakref
 from typing import Protocol
 
+from tfmpload import effects
+
 
 class Inheritance(Protocol):
     def disown(self) -> None:
         """Runs in a forked child, to close what would keep the parent's workers alive."""
+
+
+class ProcessLock:
+    """Gives each process its own lock. An inherited one may be held by a thread that is gone."""
+
+    def __init__(self) -> None:
+        self._pid, self._lock = os.getpid(), threading.RLock()
+
+    def __call__(self) -> threading.RLock:
+        if self._pid != os.getpid():
+            self._lock = threading.RLock()
+            self._pid = os.getpid()
+        return self._lock
 
 
 lock = threading.RLock()  # No fork happens while this is held.
@@ -67,5 +83,6 @@ def _in_child() -> None:
     inheritances.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+@functools.cache
+def watch() -> None:
+    effects.at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

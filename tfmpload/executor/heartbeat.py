@@ -16,7 +16,9 @@ import time
 
 from tfmpload.executor.protocol import Activity
 
-ROW_BITS = 26
+# A task and a row share one number. The offset makes room for the rows below 0.
+ROW_BITS = 28
+ROW_OFFSET = 1 << ROW_BITS - 1
 RESTING = -1.0
 _CELL = struct.Struct("qd")
 _STACK_WAIT_SECONDS = 0.5
@@ -47,7 +49,9 @@ def read(descriptor: int, threads: int) -> list[Activity]:
             task, row = divmod(place, 1 << ROW_BITS)
             # A cell that is changing belongs to a thread that is getting on.
             seconds = now - start if start and earlier == (place, start) else 0.0
-            activities.append(Activity(task, row - 1, None if start == RESTING else seconds))
+            activities.append(
+                Activity(task, row - ROW_OFFSET, None if start == RESTING else seconds)
+            )
     return activities
 
 
@@ -81,6 +85,4 @@ class Stacks:
 
 
 def _without_idle_threads(dump: str) -> str:
-    idle = (" in watch\n", " in _courier\n")
-    parts = dump.split("\n\n")
-    return "\n\n".join(part for part in parts if not any(name in part for name in idle)).strip()
+    return "\n\n".join(part for part in dump.split("\n\n") if " in watch\n" not in part).strip()

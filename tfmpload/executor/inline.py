@@ -1,23 +1,29 @@
-"""The buffer for `num_workers=0`: an entry is loaded by the consumer, when it asks for it."""
+"""The executor for `num_workers=0`: the consumer runs the job, when it asks for a result."""
 
 from __future__ import annotations
 
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tfmpload.errors import WorkerError
-from tfmpload.executor.protocol import Job, Region
+from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.executor import Executor, GivesUp
+from tfmpload.executor.protocol import Job, Slot, Task
 from tfmpload.executor.work import Size, Work
-from tfmpload.samples.arrays import Array
-from tfmpload.samples.draws import borrowed_generators
+from tfmpload.samples.arrays import Array, aligned_empty
+from tfmpload.samples.draws import with_generators_restored
 
 
-class CallerLane:
-    """A lane with no deadline, no shared memory and nobody watching."""
+class CallerContext:
+    """A `WorkerContext` with no deadline and nobody watching."""
 
     in_caller = True
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
 
     def begin(self, task: int, row: int) -> bool:
         return True
@@ -25,59 +31,55 @@ class CallerLane:
     def rest(self) -> None:
         pass
 
-    def view(self, region: Region, *, fills: bool = False) -> Array:
-        raise LookupError("This lane shares no memory, so no task of it can have a slot.")
+    def view(self, address: Array, *, fills: bool = False) -> Array:
+        return address
 
     def spread(self, function: Callable[[Any, slice], Any], count: int) -> list[Any]:
         return [function(self, slice(count))]
 
 
-class InlineBuffer:
-    """Stands in for `Buffer`."""
+class InlineExecutor(Executor):
+    """`runs_user_code=False` spares the cost of putting the global generators back."""
 
-    has_slots = False
-    seconds_per_row: float | None = None
+    in_caller = True
 
-    def __init__(self, job: Job) -> None:
-        self.window: deque[Work] = deque()
-        self.error: BaseException | None = None
-        self.lock = threading.RLock()
-        self._job = job
+    def __init__(self, make_job: Callable[[], Job], *, runs_user_code: bool = True) -> None:
+        super().__init__()
+        self._make_job, self._runs_user_code = make_job, runs_user_code
+
+    def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
+        while not work.is_ready:
+            task = work.claim(len(work.waiting), self.allocate)
+            if self._runs_user_code:
+                with_generators_restored(self._run, work, task)
+            else:
+                self._run(work, task)
+        return True
+
+    def capacity(self, size: Size) -> int:
+        return 0
+
+    def allocate(self, nbytes: int) -> Slot:
+        memory = aligned_empty((nbytes,), np.dtype(np.uint8))
+        return Slot(memory, memory)
+
+    def update(self) -> None:
+        """The job refers to the source itself."""
+
+    def _open(self) -> Buffer:
+        self._job = self._make_job()
         try:
-            with borrowed_generators():
-                job.setup()
+            with_generators_restored(self._job.setup)
         except Exception as error:
             raise WorkerError(f"Loading could not start: {error!r}") from error
+        return Buffer()
 
-    def capacity(self, typical: Work | Size) -> int:
-        return 1
-
-    def needed(self, typical: Work | Size) -> int:
-        return 1
-
-    def extend(self, works: Iterable[Work], *, can_wait: bool = False) -> None:
-        self.window.extend(works)
-
-    def rearrange(self, works: list[Work]) -> None:
-        self.window = deque(works)
-
-    def front(self, gives_up: Callable[[], bool] = lambda: False) -> Work | None:
-        work = self.window[0]
-        while work.waiting:
-            task = work.claim(len(work.waiting), lambda nbytes: None)
-            try:
-                with borrowed_generators():
-                    result = self._job.run(task, CallerLane())
-            except BaseException:
-                work.requeue(task.rows)
-                raise
-            finally:
-                work.running -= 1
-            work.accept(task, result)
-        return work
-
-    def nudge(self) -> None:
+    def _shut_down(self) -> None:
         pass
 
-    def close(self) -> None:
-        pass
+    def _run(self, work: Work, task: Task) -> None:
+        done = 0
+        for count, result in self._job.run(task, CallerContext()):
+            work.accept(task.rows[done : done + count], result)
+            done += count
+        work.requeue(task.rows[done:])

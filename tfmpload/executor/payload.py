@@ -1,205 +1,77 @@
-"""Pickles the user's code and data for the workers."""
+"""The one form in which anything crosses between processes: jobs, items and results."""
 
 from __future__ import annotations
 
-import functools
-import io
-import mmap
-import os
 import pickle
-import random
-import sys
-import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from tfmpload.samples.arrays import Array, aligned_size
-from tfmpload.samples.draws import torch_generator
-from tfmpload.sources import pydataset as sequence
+from tfmpload.samples.arrays import Array, aligned_size, set_row
 
-SHARED_FROM_BYTES = 1 << 12
+LARGE_BYTES = 1 << 12  # From here on, an array is worth sharing instead of copying.
 
-Span = tuple[int, int]  # A start and an end.
-
-_CACHED_FUNCTION = type(functools.cache(abs))
+Extent = tuple[int, int]  # A start and an end, in bytes.
+Dumps = Callable[..., bytes]  # Called like `pickle.dumps`.
 
 
 class Payload(NamedTuple):
-    """A pickle whose large arrays stand apart, so that they can be shared and not copied."""
+    """A pickle, and then its large arrays, which stand apart so that they can be shared.
 
-    data: bytes | memoryview
-    buffers: list[memoryview]
+    A large part is an array of bytes. It therefore stands apart again when a payload is pickled.
+    """
 
-    def open(self) -> Any:
-        return pickle.loads(self.data, buffers=self.buffers)
-
-    def laid_out(self) -> list[tuple[bytes | memoryview, Span]]:
-        """Each part with its place in one block of memory, where all are aligned."""
-        places, end = [], 0
-        for part in (self.data, *self.buffers):
-            start = aligned_size(end)
-            places.append((part, (start, end := start + len(part))))
-        return places
+    parts: list[Any]
 
     @classmethod
-    def lying_in(cls, memory: memoryview, spans: list[Span]) -> Payload:
-        data, *buffers = (memory[start:stop] for start, stop in spans)
-        return cls(data, buffers)
+    def of(cls, value: Any, dumps: Dumps = pickle.dumps) -> Payload:
+        """The arrays are not copied, so they must not change until the payload has been sent."""
+        buffers: list[Array] = []
 
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < LARGE_BYTES:
+                return True
+            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+            return False
 
-def pack(value: Any, what: str) -> Payload:
-    """Raises a TypeError that calls the value `what`, if it can't be pickled."""
-    buffers: list[memoryview] = []
+        data = dumps(value, 5, buffer_callback=stays_inside)
+        return cls([data if len(data) < LARGE_BYTES else np.frombuffer(data, np.uint8), *buffers])
 
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < SHARED_FROM_BYTES:
-            return True
-        buffers.append(buffer.raw())
-        return False
-
-    file = io.BytesIO()
-    try:
-        _Pickler(file, protocol=5, buffer_callback=stays_inside).dump(value)
-    except Exception as error:
-        raise TypeError(
-            f"{what} can't be sent to the workers: {type(error).__name__}: {error}\n"
-            "It holds or refers to something that can't be pickled, such as an open file, a lock "
-            "or a connection. Create that inside setup() or load(), or pass num_workers=0."
-        ) from error
-    return Payload(file.getvalue(), buffers)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        # After `from random import choice`, a copy of the generator behind it would go unseeded.
-        if isinstance(value, random.Random) and value is _python_generator():
-            return _python_generator, ()
-        if isinstance(value, np.random.RandomState) and value is _numpy_generator():
-            return _numpy_generator, ()
-        if isinstance(value, np.ndarray):
-            return _reduce_array(value)
-        if (torch := sys.modules.get("torch")) and (reduced := _reduce_torch(value, torch)):
-            return reduced
-        if (h5py := sys.modules.get("h5py")) and isinstance(value, (h5py.Dataset, h5py.Group)):
-            return _reduce_hdf5(value)
-        if sequence.is_keras_base(value):
-            return sequence.stand_in, ()
-        if type(value) is types.CodeType:  # cloudpickle drops the file name that tracebacks show.
-            return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
-        if type(value) is _CACHED_FUNCTION and not _is_importable(value):
-            # Pickle knows it only by name, and the workers don't run the user's script.
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        return super().reducer_override(value)
-
-
-def _python_generator() -> Any:
-    return random.seed.__self__  # type: ignore[attr-defined]
-
-
-def _numpy_generator() -> Any:
-    return np.random.rand.__self__  # type: ignore[attr-defined]
-
-
-def _is_importable(function: Any) -> bool:
-    found = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
-    for name in getattr(function, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    return found is function
-
-
-def _code(make: Any, arguments: tuple[Any, ...], file: str) -> Any:
-    return make(*arguments).replace(co_filename=file)
-
-
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _reduce_array(array: Array) -> Any:
-    owner: Any = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    if (
-        isinstance(owner, np.memmap)
-        and isinstance(owner.base, mmap.mmap)
-        and type(array) in (np.ndarray, np.memmap)
-        and owner.mode != "c"  # Its changes are not in the file.
-        and os.path.isfile(owner.filename or "")
-        and array.size
-    ):
-        offset = owner.offset + array.ctypes.data - owner.ctypes.data
-        return _mapped, (str(owner.filename), array.shape, array.dtype, offset, array.strides)
-    # NumPy puts only plain, contiguous arrays outside the pickle.
-    is_shareable = type(array) is np.ndarray and (
-        array.flags.c_contiguous or array.flags.f_contiguous
-    )
-    if type(array) in (np.ndarray, np.memmap) and not is_shareable and not array.dtype.hasobject:
-        return np.asarray, (np.array(array, order="C"),)
-    return NotImplemented
-
-
-def _mapped(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> Array:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
-
-
-def _reduce_hdf5(value: Any) -> Any:
-    if not value.id.valid:
-        raise ValueError("an HDF5 file is closed. Keep it open for as long as you load from it.")
-    file = value.file
-    path = os.path.abspath(file.filename)
-    is_on_disk = file.driver in ("sec2", "stdio") or (file.driver, file.mode) == ("core", "r")
-    if file.driver == "sec2":  # A relative name may date from another working directory.
-        handle = file.id.get_vfd_handle()
-        path = link if os.path.isfile(link := os.path.realpath(f"/proc/self/fd/{handle}")) else path
-        is_on_disk = os.path.isfile(path) and os.path.samestat(os.stat(path), os.fstat(handle))
-    if not is_on_disk or not os.path.isfile(path) or value.name is None:
-        raise ValueError(
-            f"workers open HDF5 data by its path, and none leads to {value!r}: it is in memory, "
-            "or was deleted or replaced. Open a file by its name, or pass an array: dataset[:]."
-        )
-    if file.mode != "r":
-        file.flush()
-    _, slots, nbytes, eviction = file.id.get_access_plist().get_cache()
-    options = {"swmr": file.swmr_mode, "rdcc_nslots": slots, "rdcc_nbytes": nbytes}
-    name = None if type(value) is type(file) else value.name
-    return _hdf5, (path, name, {**options, "rdcc_w0": eviction}, "hdf5plugin" in sys.modules)
-
-
-def _hdf5(path: str, name: str | None, options: dict[str, Any], has_filters: bool) -> Any:
-    if has_filters:
-        __import__("hdf5plugin")
-    h5py = __import__("h5py")
-    # The usual locking comes first: `load` may open the file too, and HDF5 allows only one kind.
-    # It fails if the parent has the file open for writing.
-    for locking in (None, False):
+    @classmethod
+    def of_result(cls, value: Any, fallback: Dumps = cloudpickle.dumps) -> Payload:
+        """Uses the slower `fallback` only for a value with a class from a script or notebook."""
         try:
-            file = h5py.File(path, "r", locking=locking, **options)
-        except OSError as error:
-            reason = error
-        else:
-            return file if name is None else file[name]
-    raise OSError(
-        f"A worker can't open {path}: {reason}\nIf it is open for writing, close it and open it "
-        "with the mode 'r', or set its swmr_mode = True."
-    )
+            return cls.of(value)
+        except (pickle.PicklingError, AttributeError):
+            return cls.of(value, fallback)
 
+    @classmethod
+    def lying_in(cls, memory: Array, extents: list[Extent]) -> Payload:
+        return cls([memory[start:end] for start, end in extents])
 
-def _reduce_torch(value: Any, torch: Any) -> Any:
-    if value is torch_generator():
-        return _torch_generator, ()
-    if type(value) is getattr(torch, "Tensor", None):
-        try:
-            return _tensor, (value.numpy(),)
-        except (TypeError, RuntimeError):  # On a GPU, with a gradient, or of a dtype NumPy lacks.
-            return None
-    return None
+    def open(self) -> Any:
+        """The value. Its large arrays are views of the parts."""
+        return pickle.loads(self.parts[0], buffers=self.parts[1:])
 
+    def copy(self) -> Payload:
+        return Payload([part if type(part) is bytes else part.copy() for part in self.parts])
 
-def _torch_generator() -> Any:
-    return __import__("torch").default_generator
+    @property
+    def nbytes(self) -> int:
+        return self.extents()[-1][1]
 
+    def extents(self, start: int = 0) -> list[Extent]:
+        """Where the parts go in one block of memory, from `start` on, so that each is aligned."""
+        extents, end = [], start
+        for part in self.parts:
+            start = aligned_size(end)
+            extents.append((start, end := start + len(part)))
+        return extents
 
-def _tensor(array: Array) -> Any:
-    return __import__("torch").from_numpy(array)
+    def write_to(self, memory: Array, start: int = 0) -> list[Extent]:
+        extents = self.extents(start)
+        for part, (first, end) in zip(self.parts, extents, strict=True):
+            set_row(memory[None, first:end], 0, np.frombuffer(part, np.uint8))
+        return extents

@@ -1,15 +1,18 @@
-"""What the parent, a pool and its workers know of each other."""
+"""What the parent, a backend and its workers know of each other."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from tfmpload.executor.payload import Payload
 from tfmpload.samples.arrays import Array
 
-ALL_ROWS = -1  # Stands for a row while a task works on all of its rows at once.
+# Stands for a row while a task works on a whole batch at once. `ALL_ROWS - n` is the n-th batch.
+ALL_ROWS = -1
+REVIEW_SECONDS = 0.1  # How often the parent looks at busy workers that have not spoken.
 MESSAGE_SECONDS = 0.11  # Long enough to hide a message's cost, short enough to share out work.
 
 Region = tuple[int, int, int, int]  # A segment's start and size, then a part's offset and size.
@@ -27,9 +30,9 @@ class WorkerOptions:
 
 
 class Slot(NamedTuple):
-    """Shared memory that stays reserved for as long as `memory`, or a view of it, is alive."""
+    """Memory that stays reserved for as long as `memory`, or a view of it, is alive."""
 
-    region: Region
+    address: Any  # What `WorkerContext.view` needs to find it.
     memory: Array
 
 
@@ -38,7 +41,7 @@ class Task(NamedTuple):
     rows: list[int]
     body: Any
     in_place: bool = False  # Its arrays go into a slot, so that its result is small.
-    alone: bool = False  # Run its rows one by one, so that a crash or a hang has only one suspect.
+    alone: bool = False  # Run its rows one by one, so that a crash or a hang can be traced to one.
 
 
 class Message(NamedTuple):
@@ -53,6 +56,7 @@ class WorkerContext(Protocol):
     """What a job may ask of the thread that runs it."""
 
     in_caller: bool
+    pid: int  # Any other process that runs the job is a child that the user's code has forked.
 
     def begin(self, task: int, row: int) -> bool:
         """Notes the current row, so that a crash has a name. False: the deadline has passed."""
@@ -60,11 +64,11 @@ class WorkerContext(Protocol):
     def rest(self) -> None:
         """Notes that the time until the next `begin` is nobody's fault."""
 
-    def view(self, region: Region, *, fills: bool = False) -> Array:
+    def view(self, address: Any, *, fills: bool = False) -> Array:
         """The memory of a slot. `fills` says that much of it is about to be written."""
 
     def spread(self, function: Callable[[WorkerContext, slice], Any], count: int) -> list[Any]:
-        """Calls the function with a lane and each part of `range(count)`, on all threads."""
+        """Calls the function with a context and each part of `range(count)`, on all threads."""
 
 
 class Job(Protocol):
@@ -72,18 +76,28 @@ class Job(Protocol):
 
     def setup(self) -> None: ...
 
-    def run(self, task: Task, lane: WorkerContext) -> Any:
-        """A result for `Work.accept`, or None if the deadline passed before the first row."""
+    def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Any]]:
+        """Works through the rows in order. Yields how many more are done, and their result.
+
+        A result is on its way before the next row begins. Rows that are left over wait again.
+        """
 
 
 class Ready(NamedTuple):
     worker: int
 
 
-class Replied(NamedTuple):
+class Progressed(NamedTuple):
     worker: int
-    results: list[tuple[int, Any]]  # Task ids, with what `Job.run` returned.
-    seconds: float | None  # The time of the whole message, if these are its last results.
+    results: list[tuple[int, int, Any]]  # A task's id, with a pair that `Job.run` has yielded.
+
+
+class Finished(NamedTuple):
+    """A message is over, and all of its results have come."""
+
+    worker: int
+    task: int  # Any of the message's.
+    seconds: float
     has_tensorflow: bool
 
 
@@ -100,7 +114,7 @@ class Died(NamedTuple):
     from_outside: bool  # Killed, and so perhaps through no fault of its own.
 
 
-Event = Ready | Replied | Failed | Died
+Event = Ready | Progressed | Finished | Failed | Died
 
 
 class Activity(NamedTuple):
@@ -114,11 +128,12 @@ class Activity(NamedTuple):
 class Backend(ABC):
     """Starts workers and carries messages. It decides nothing; see `Supervisor` for that.
 
-    One thread makes all calls but `wake` and `allocate`. None but `wait` may wait on a worker.
+    The consumer may call `wake`, `allocate`, `update` and `pid`, which never wait on a worker.
+    The dispatcher's thread makes all other calls.
     """
 
     message_seconds = MESSAGE_SECONDS
-    has_slots = False  # Whether `allocate` gives any.
+    shares_memory = False
 
     @abstractmethod
     def add(self) -> int:
@@ -132,7 +147,8 @@ class Backend(ABC):
     def send(self, worker: int, message: Message) -> None: ...
 
     @abstractmethod
-    def wait(self, timeout: float | None) -> list[Event]: ...
+    def wait(self, timeout: float | None) -> list[Event]:
+        """A result is reported within `REVIEW_SECONDS`, and at once when its message ends."""
 
     @abstractmethod
     def wake(self) -> None:
@@ -140,10 +156,15 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Slot | None:
-        """Memory that all workers can write to; None if they share none with the parent."""
+        """Memory that all workers can write to; None if there is none to be had."""
 
-    def expect(self, entries: int) -> None:  # noqa: B027
-        """Tells how many entries the buffer holds, so that memory for them can be kept at hand."""
+    @abstractmethod
+    def keep_spare(self, nbytes: int) -> None:
+        """Sets how much freed memory is kept at hand for later results."""
+
+    @abstractmethod
+    def update(self, job: Payload) -> bool:
+        """Has later messages run a new version of the job. False if that needs new workers."""
 
     @abstractmethod
     def activities(self, worker: int) -> list[Activity]:

@@ -1,4 +1,4 @@
-"""How much CPU and memory this process may use, and the shares that tfmpload takes of it."""
+"""How much CPU and memory this process may use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-_MOST_GROWTH = 1 << 30
 _DESCRIPTORS_PER_WORKER = 3
 _ROOT = Path("/")
 
@@ -40,14 +39,16 @@ def available_memory() -> int:
     return max(0, min([psutil.virtual_memory().available, *free]))
 
 
-def buffer_bytes() -> int:
-    """The most that one buffer holds: a quarter of the memory that is available at its start."""
-    return available_memory() // 4
+def mappable_bytes() -> float:
+    """The size that a new file of shared memory may reach under `ulimit -f` and `ulimit -v`."""
+    import resource  # Only POSIX systems have it, and only workers need it.
 
-
-def growth_limit(memory: int, workers: int) -> int:
-    """How much a worker may grow: 1 GB, or less where all together would take over a quarter."""
-    return min(_MOST_GROWTH, memory // (4 * workers))
+    file_size, address_space = (
+        math.inf if (soft := resource.getrlimit(kind)[0]) == resource.RLIM_INFINITY else soft
+        for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS)
+    )
+    # Most of the addresses that are left must stay free for the model.
+    return max(0, min(file_size, (address_space - psutil.Process().memory_info().vms) / 4))
 
 
 def most_workers() -> int:

@@ -3,34 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfmpload.executor.protocol import MESSAGE_SECONDS, Activity, Message, Task
-from tfmpload.executor.work import Allocate, Failure, Work
+from tfmpload.executor.failure import Failure
+from tfmpload.executor.protocol import MESSAGE_SECONDS, Activity, Message
+from tfmpload.executor.work import Allocate, Work
 
 _PATIENCE_SECONDS = 0.5  # After this, rows that are stuck behind a slow one go to other workers.
-_STRETCH = 1.5  # A message may take so much longer than wanted, if that keeps an entry whole.
+_STRETCH = 1.5  # A message may take so much longer than wanted, if that keeps a batch whole.
 _WHOLE_BELOW_SECONDS = 0.002  # Less than this is not worth splitting.
 
 
-@dataclass
+@dataclass(slots=True)
 class Assignment:
+    """A task that a worker has been sent."""
+
     work: Work
-    task: Task
     message: Message
-    released: bool = False  # Its rows have gone elsewhere; the worker will not start on them.
+    rows: list[int]  # Those that are still this worker's. The first `done` have their results.
+    done: int = 0
+
+    def take_back(self, kept: int = 0) -> None:
+        """All but the first `kept` rows wait again, unless they are done."""
+        kept = max(kept, self.done)
+        self.work.requeue(self.rows[kept:])
+        self.rows = self.rows[:kept]
+
+    def is_running(self, row: int) -> bool:
+        companions = self.work.companions(row)
+        return any(each in companions for each in self.rows[self.done :])
 
 
 @dataclass
 class WorkerState:
-    """What one worker has been given."""
-
-    assignments: dict[int, Assignment] = field(default_factory=dict)
+    assignments: dict[int, Assignment] = field(default_factory=dict)  # By the task's id.
     messages: int = 0
     most_rows: int = 1  # Starts low, so that a worker which soon crashes still gets things done.
-    reserved: bool = False  # It is running a suspect, and nothing beside it.
+    reserved: bool = False  # It is running a row that has crashed, and nothing beside it.
     closing: bool = False  # It will be removed once it has nothing left to do.
 
     def is_late(self, now: float) -> bool:
@@ -39,13 +51,15 @@ class WorkerState:
 
 
 class Scheduler:
+    """Used by the dispatcher's thread alone. A call that changes `Work` needs the buffer's lock."""
+
     def __init__(self, threads: int, message_seconds: float = MESSAGE_SECONDS) -> None:
         self.threads = threads
         self._wanted_seconds = message_seconds
         # A longer message gains nothing from having the next one at hand.
         self._queues_below_seconds = max(0.2, 2 * message_seconds)
         self._patience_seconds = max(_PATIENCE_SECONDS, 4.5 * message_seconds)
-        self.desks: dict[int, WorkerState] = {}
+        self.workers: dict[int, WorkerState] = {}
         self.starts_alone = False  # Nothing runs beside the first task.
         self.seconds_per_row: float | None = None
         self._seconds_per_message = math.inf
@@ -55,136 +69,138 @@ class Scheduler:
     ) -> list[tuple[int, Message]]:
         """Hands the earliest waiting rows to the workers that have room."""
         queue = [work for work in reversed(window) if work.waiting]
+        window_rows = sum(work.size for work in window) if queue else 0
         messages = []
-        while queue and (worker := self._roomiest(now)) is not None:
-            desk = self.desks[worker]
-            if queue[-1].has_suspect and desk.messages:
+        while queue and (worker := self._least_busy(now)) is not None:
+            state = self.workers[worker]
+            if queue[-1].needs_idle_worker and state.messages:
                 break
-            message = Message([], now + self._patience_seconds, desk.messages >= self.threads)
-            self._fill(desk, message, queue, self._rows_for(desk, window), allocate)
+            message = Message([], now + self._patience_seconds, state.messages >= self.threads)
+            rows = self._rows_for(state, window_rows, queue[-1].stride)
+            self._fill(state, message, queue, rows, allocate)
             messages.append((worker, message))
         return messages
 
     def has_room(self, now: float) -> bool:
-        return self._roomiest(now) is not None
+        return self._least_busy(now) is not None
 
-    def accept(self, worker: int, results: list[tuple[int, Any]], seconds: float | None) -> None:
-        desk = self.desks[worker]
-        message = None
-        finished = seconds is not None
-        for task_id, result in results:
-            assignment = desk.assignments.pop(task_id)
-            work, task, message = assignment.work, assignment.task, assignment.message
-            finished = finished and result is not None
-            if assignment.released:
+    def accept(self, worker: int, results: list[tuple[int, int, Any]]) -> None:
+        assignments = self.workers[worker].assignments
+        for task, count, result in results:
+            assignment = assignments[task]
+            rows = assignment.rows[assignment.done : assignment.done + count]
+            if len(rows) < count:  # Some were taken back, after news of the worker that was late.
+                assignment.take_back()
                 continue
-            work.running -= 1
-            if result is None:
-                work.requeue(task.rows)
-            elif not work.cancelled:
-                work.accept(task, result)
-        if seconds is not None:
-            desk.messages -= 1
-            desk.reserved = False
-            if message and (finished or seconds > self._wanted_seconds):
-                self._learn(desk, sum(len(task.rows) for task in message.tasks), seconds)
+            assignment.done += count
+            if not assignment.work.cancelled:
+                assignment.work.accept(rows, result)
+
+    def finish(self, worker: int, task: int, seconds: float) -> None:
+        """Ends the message that holds this task."""
+        state, rows = self.workers[worker], 0
+        for each in state.assignments[task].message.tasks:
+            assignment = state.assignments.pop(each.id)
+            assignment.take_back()
+            rows += assignment.done
+        state.messages -= 1
+        state.reserved = False
+        if rows:
+            self.seconds_per_row = _blend(self.seconds_per_row, max(seconds / rows, 1e-8))
+            self._seconds_per_message = seconds
+            state.most_rows = max(state.most_rows, 4 * rows)
 
     def reclaim(self, worker: int, activities: list[Activity], now: float) -> None:
         """Takes back the rows that a late worker has not begun, and by the deadline never will.
 
         `activities` must have been read after `now`.
         """
-        assignments = self.desks[worker].assignments
         current = {activity.task: activity.row for activity in activities}
-        for assignment in assignments.values():
-            message, task = assignment.message, assignment.task
-            if assignment.released or message.deadline >= now:
+        for task, assignment in self.workers[worker].assignments.items():
+            work, message = assignment.work, assignment.message
+            if message.deadline >= now:
                 continue
             begun = next((other.id for other in message.tasks if other.id in current), None)
-            if task.id == begun:
-                if assignment.work.divisible and current[begun] in task.rows:
-                    kept = task.rows.index(current[begun]) + 1
-                    assignment.work.requeue(task.rows[kept:])
-                    assignment.task = task._replace(rows=task.rows[:kept])
-            elif task.id > begun if begun is not None else message.queued:
-                self._release(assignment)
+            if task == begun:
+                row = current[task]
+                if row >= 0 or not work.divisible:  # If not, it is at all of its rows at once.
+                    assignment.take_back(bisect_left(assignment.rows, work.companions(row).stop))
+            elif task > begun if begun is not None else message.queued:
+                assignment.take_back()
 
     def lose(
-        self, worker: int, activities: list[Activity], accused: list[Activity], failure: Failure
+        self, worker: int, activities: list[Activity], blamed: list[Activity], failure: Failure
     ) -> None:
-        """Takes back all that a worker had when it was lost, and sees who is to blame.
+        """Takes back all that a worker had when it was lost. It must have ended by now.
 
-        A row is only ever convicted of what happened while it ran alone.
+        A crash counts against a row only if no other row was running in that worker. A timeout
+        always counts, but it too fails a row only if that ran alone.
         """
-        desk = self.desks.pop(worker)
-        held = {key: each for key, each in desk.assignments.items() if not each.released}
+        held = self.workers.pop(worker).assignments
+        running = [
+            each
+            for each in activities
+            if each.seconds is not None
+            and each.task in held
+            and held[each.task].is_running(each.row)
+        ]
         for assignment in held.values():
-            self._release(assignment)
-        active = [each for each in activities if each.task in held and each.seconds is not None]
-        for activity in active:
-            work = held[activity.task].work
-            work.suspects.add(activity.row)
-            sole = len(active) == 1
-            counts = activity in accused and (sole or failure.timed_out)
-            if counts and work.strike(activity.row, failure.timed_out) and sole:
-                work.waiting = [row for row in work.waiting if row != activity.row]
-                work.fail(activity.row, failure)
+            assignment.take_back()
+        ran_alone = len(running) == 1
+        for activity in running:
+            work, row = held[activity.task].work, activity.row
+            work.crashed.add(row)
+            counts = activity in blamed and (ran_alone or failure.timed_out)
+            if counts and work.count_crash(row, failure.timed_out) and ran_alone:
+                work.waiting = [other for other in work.waiting if other != row]
+                work.fail(row, failure)
 
-    def _release(self, assignment: Assignment) -> None:
-        assignment.released = True
-        assignment.work.running -= 1
-        assignment.work.requeue(assignment.task.rows)
+    def work_of(self, worker: int, activity: Activity) -> Work | None:
+        state = self.workers.get(worker)
+        assignment = state.assignments.get(activity.task) if state else None
+        return assignment.work if assignment else None
 
-    def _roomiest(self, now: float) -> int | None:
+    def _least_busy(self, now: float) -> int | None:
         queues = self._seconds_per_message < self._queues_below_seconds
         best, fewest = None, self.threads * (2 if queues else 1)
-        for worker, desk in self.desks.items():
-            has_free_thread = desk.messages < self.threads
-            is_open = not desk.reserved and not desk.closing
-            if is_open and desk.messages < fewest and (has_free_thread or not desk.is_late(now)):
-                best, fewest = worker, desk.messages
+        for worker, state in self.workers.items():
+            has_free_thread = state.messages < self.threads
+            is_open = not state.reserved and not state.closing
+            if is_open and state.messages < fewest and (has_free_thread or not state.is_late(now)):
+                best, fewest = worker, state.messages
         return best
 
-    def _rows_for(self, desk: WorkerState, window: Sequence[Work]) -> int:
+    def _rows_for(self, state: WorkerState, window_rows: int, stride: int) -> int:
         if self.seconds_per_row is None:
             return 1
-        size, in_time = window[len(window) // 2].size, self._wanted_seconds / self.seconds_per_row
-        if in_time < size <= _STRETCH * in_time:
-            in_time = size
+        in_time = self._wanted_seconds / self.seconds_per_row
+        if in_time < stride <= _STRETCH * in_time:
+            in_time = stride
         # Even a window of one batch is enough for every thread to have a message in reserve.
-        share = len(window) * size / (2 * len(self.desks) * self.threads)
+        share = window_rows / (2 * len(self.workers) * self.threads)
         share = max(share, _WHOLE_BELOW_SECONDS / self.seconds_per_row)
-        return max(1, int(min(desk.most_rows, share, in_time)))
+        return max(1, int(min(state.most_rows, share, in_time)))
 
     def _fill(
-        self, desk: WorkerState, message: Message, queue: list[Work], rows: int, allocate: Allocate
+        self, state: WorkerState, message: Message, queue: list[Work], rows: int, allocate: Allocate
     ) -> None:
-        desk.messages += 1
+        state.messages += 1
         while queue:
             work = queue[-1]
-            if message.tasks and (len(work.waiting) > rows or work.has_suspect):
+            is_too_much = min(len(work.waiting), work.stride) > rows
+            if message.tasks and (is_too_much or work.needs_idle_worker):
                 break
             task = work.claim(rows, allocate)
             if self.starts_alone and self.seconds_per_row is None:
                 task = task._replace(alone=True)
             message.tasks.append(task)
-            desk.assignments[task.id] = Assignment(work, task, message)
+            state.assignments[task.id] = Assignment(work, message, task.rows)
             rows -= len(task.rows)
             if not work.waiting:
                 queue.pop()
             if task.alone:
-                desk.reserved = True
+                state.reserved = True
                 break
-
-    def _learn(self, desk: WorkerState, rows: int, seconds: float) -> None:
-        measured = max(seconds / rows, 1e-8)
-        self.seconds_per_row = _blend(self.seconds_per_row, measured)
-        self._seconds_per_message = seconds
-        desk.most_rows = max(desk.most_rows, 4 * rows)
-
-    def assignments(self, worker: int, activities: Iterable[Activity]) -> list[Assignment | None]:
-        known = self.desks[worker].assignments if worker in self.desks else {}
-        return [known.get(activity.task) for activity in activities]
 
 
 def _blend(old: float | None, new: float) -> float:

@@ -35,25 +35,30 @@ def nameless_file(label: str) -> int:
         return os.dup(file.fileno())
 
 
-def write_parcel(parcel: Payload) -> int:
-    """A file that holds the parts of the parcel, each aligned, and at its end where they are."""
-    descriptor = nameless_file("parcel")
-    with open(descriptor, "wb", closefd=False) as file:
-        spans = []
-        for part, span in parcel.laid_out():
-            spans.append(span)
-            file.seek(span[0])
-            file.write(part)
-        table_start = file.tell()
-        file.write(pickle.dumps(spans) + table_start.to_bytes(8, "little"))
+def write_payload(payload: Payload) -> int:
+    """A file that holds the parts of the payload, each aligned, and at its end where they are."""
+    descriptor, extents = nameless_file("job"), payload.extents()
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            for part, (start, _) in zip(payload.parts, extents, strict=True):
+                file.seek(start)
+                file.write(part)
+            file.write(pickle.dumps(extents) + extents[-1][1].to_bytes(8, "little"))
+    except BaseException:
+        os.close(descriptor)
+        raise
     return descriptor
 
 
-def read_parcel(descriptor: int) -> Payload:
-    # Copy-on-write: all workers read the same pages, and one that writes harms no other.
-    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-    spans = pickle.loads(memory[int.from_bytes(memory[-8:], "little") : -8])
-    return Payload.lying_in(memory, spans)
+def read_payload(descriptor: int) -> Payload:
+    memory = copy_on_write(descriptor)
+    extents = pickle.loads(memory[int.from_bytes(memory[-8:].data, "little") : -8].data)
+    return Payload.lying_in(memory, extents)
+
+
+def copy_on_write(descriptor: int, start: int = 0, size: int = 0) -> Array:
+    """All workers read the same pages, and one that writes harms no other."""
+    return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY, offset=start), "u1")
 
 
 class Segments:

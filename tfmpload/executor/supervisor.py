@@ -1,35 +1,38 @@
-"""Keeps a pool staffed: starts workers, and replaces the dead, the hung and the bloated."""
+"""Starts workers, and replaces those that die, hang or grow too large."""
 
 from __future__ import annotations
 
 import logging
 import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tfmpload.errors import WorkerError
-from tfmpload.executor import resources
+from tfmpload.executor import budget, resources
+from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import (
+    REVIEW_SECONDS,
     Activity,
     Backend,
     Died,
     Event,
     Failed,
+    Finished,
+    Progressed,
     Ready,
-    Replied,
     WorkerOptions,
 )
 from tfmpload.executor.scheduler import Scheduler, WorkerState
-from tfmpload.executor.work import Failure
 
 logger = logging.getLogger("tfmpload")
 
 WARN_AFTER_SECONDS = 60.0
-REVIEW_SECONDS = 0.1
 _UNWANTED_SECONDS = 2.0  # How long a sample that nobody wants any more may hold up a worker.
 _KILLED_STARTS_ALLOWED = 20
 _IDLE_DEATHS_ALLOWED = 50
+_NO_FAILURE = Failure("")
 
 
 @dataclass
@@ -41,13 +44,20 @@ class _Record:
 
 
 class Supervisor:
-    def __init__(self, pool: Backend, options: WorkerOptions, scheduler: Scheduler) -> None:
+    """Runs on the dispatcher's thread. The consumer only reads its attributes.
+
+    It takes `lock`, the buffer's, just around the scheduler's calls. Starting a worker, ending
+    one, asking for its stack and logging can all take long, and happen without the lock.
+    """
+
+    def __init__(
+        self, backend: Backend, options: WorkerOptions, scheduler: Scheduler, lock: threading.RLock
+    ) -> None:
         self.restarts = 0
         self.has_tensorflow = False
         self.records: dict[int, _Record] = {}
-        self._pool = pool
-        self._options = options
-        self._scheduler = scheduler
+        self._backend, self._options, self._scheduler = backend, options, scheduler
+        self._lock = lock
         # Without a count, the first worker starts alone: a download or cache fill runs once.
         self.wanted = options.count or 1
         scheduler.starts_alone = options.count is None
@@ -59,66 +69,68 @@ class Supervisor:
 
     @property
     def is_busy(self) -> bool:
-        desks = self._scheduler.desks
-        return len(desks) < len(self.records) or any(desk.messages for desk in desks.values())
+        states = list(self._scheduler.workers.values())
+        return len(states) < len(self.records) or any(state.messages for state in states)
 
     def handle(self, event: Event) -> None:
-        if isinstance(event, Replied):
+        if isinstance(event, Progressed):
             self._idle_deaths = 0
-            self.has_tensorflow |= event.has_tensorflow
-            self._scheduler.accept(event.worker, event.results, event.seconds)
             self.records[event.worker].heard = time.monotonic()
-            if event.seconds is not None:  # Between samples, whose passing needs are no leak.
-                self._check_memory(event.worker)
+            with self._lock:
+                self._scheduler.accept(event.worker, event.results)
+        elif isinstance(event, Finished):
+            self.has_tensorflow |= event.has_tensorflow
+            self.records[event.worker].heard = time.monotonic()
+            with self._lock:
+                self._scheduler.finish(event.worker, event.task, event.seconds)
+            self._check_memory(event.worker)  # Now no sample's passing needs look like a leak.
         elif isinstance(event, Ready):
             self._failed_starts = 0
-            self._scheduler.desks[event.worker] = WorkerState()
+            self._scheduler.workers[event.worker] = WorkerState()
         elif isinstance(event, Failed):
             raise WorkerError(
                 "A worker could not start. It has to import what your functions and data "
                 f"refer to, and then run setup.\n\n{event.traceback}"
             )
         else:
-            self._bury(event)
+            self._handle_death(event)
 
     def note_sent(self, worker: int) -> None:
-        if self._scheduler.desks[worker].messages == 1:
+        if self._scheduler.workers[worker].messages == 1:
             self.records[worker].heard = time.monotonic()
 
     def review(self, work_is_waiting: Callable[[], bool]) -> None:
-        """Looks for trouble now and then, and fills every empty place."""
+        """Looks for trouble now and then, and starts a worker for every empty place."""
         now = time.monotonic()
         if now >= self._next_review:
             self._next_review = now + REVIEW_SECONDS
             for worker in list(self.records):
-                self._check_progress(worker, now, work_is_waiting())
+                self._check_progress(worker, now, work_is_waiting)
             self._resize()
-        for worker, desk in list(self._scheduler.desks.items()):
-            if desk.closing and not desk.messages:
+        for worker, state in list(self._scheduler.workers.items()):
+            if state.closing and not state.messages:
                 self._remove(worker)
         for _ in range(self.wanted - len(self.records)):
-            self.records[self._pool.add()] = _Record(now)
+            self.records[self._backend.add()] = _Record(now)
 
     def _resize(self) -> None:
         if self._options.count is None and self._worker_bytes is not None:
-            self.wanted = self._pool.fitting_count(self._worker_bytes)
-            staying = [desk for desk in self._scheduler.desks.values() if not desk.closing]
-            for desk in staying[self.wanted :]:
-                desk.closing = True
+            self.wanted = self._backend.fitting_count(self._worker_bytes)
+            staying = [state for state in self._scheduler.workers.values() if not state.closing]
+            for state in staying[self.wanted :]:
+                state.closing = True
 
     def _check_memory(self, worker: int) -> None:
-        record, desk = self.records[worker], self._scheduler.desks[worker]
-        if desk.closing or record.heard < record.weighed + REVIEW_SECONDS:
+        record, state = self.records[worker], self._scheduler.workers[worker]
+        if state.closing or record.heard < record.weighed + REVIEW_SECONDS:
             return
-        record.weighed, held = record.heard, self._pool.private_bytes(worker)
+        record.weighed, held = record.heard, self._backend.private_bytes(worker)
         if record.first_bytes is None:
             record.first_bytes = held
             self._worker_bytes = held if self._worker_bytes is None else self._worker_bytes
             self._resize()
-        elif (grown := held - record.first_bytes) > resources.growth_limit(
-            self._memory, self.wanted
-        ):
-            desk.closing = True
+        elif (grown := held - record.first_bytes) > budget.growth_limit(self._memory, self.wanted):
+            state.closing = True
             self.restarts += 1
             logger.warning(
                 "A worker has grown by %d MB since its first sample, and is being replaced. "
@@ -126,44 +138,44 @@ class Supervisor:
                 grown >> 20,
             )
 
-    def _check_progress(self, worker: int, now: float, work_is_waiting: bool) -> None:
-        desk, record = self._scheduler.desks.get(worker), self.records[worker]
-        if desk is None:
+    def _check_progress(self, worker: int, now: float, work_is_waiting: Callable[[], bool]) -> None:
+        state, record = self._scheduler.workers.get(worker), self.records[worker]
+        if state is None:
             if now - record.heard > WARN_AFTER_SECONDS:
                 self._warn(worker, "start", "A worker is still starting", now - record.heard)
             return
-        if not desk.messages:
+        if not state.messages:
             return
-        activities = self._pool.activities(worker)
-        self._scheduler.reclaim(worker, activities, now)
+        activities = self._backend.activities(worker)
+        with self._lock:
+            self._scheduler.reclaim(worker, activities, now)
         timeout, silence = self._options.timeout, now - record.heard
         is_resting = all(activity.seconds is None for activity in activities)
         # It is stuck outside of the user's code, where no sample's clock runs.
-        if not activities or (is_resting and resources.is_stopped(self._pool.pid(worker))):
+        if not activities or (is_resting and resources.is_stopped(self._backend.pid(worker))):
             if timeout is not None and silence > max(timeout, _UNWANTED_SECONDS):
-                self._replace(worker, "gave no answer", [], [], Failure(""))
+                self._replace(worker, "gave no answer")
             elif silence > WARN_AFTER_SECONDS:
                 self._warn(worker, record.heard, "A worker has given no answer", silence)
             return
         longest = max(activities, key=lambda activity: activity.seconds or 0)
         seconds = longest.seconds or 0
-        assignments = self._scheduler.assignments(worker, activities)
+        works = [self._scheduler.work_of(worker, activity) for activity in activities]
         if timeout is not None and seconds > timeout:
             late = [each for each in activities if (each.seconds or 0) > timeout]
             summary = f"took longer than timeout={timeout:g} seconds, twice."
-            failure = Failure(summary, self._pool.stack(worker), timed_out=True)
+            failure = Failure(summary, self._backend.stack(worker), timed_out=True)
             self._replace(worker, f"took over {timeout:g} s", activities, late, failure)
-        elif all(each and each.work.cancelled for each in assignments):
-            if work_is_waiting and seconds > _UNWANTED_SECONDS:
-                self._scheduler.lose(worker, [], [], Failure(""))
+        elif all(work and work.cancelled for work in works):
+            if seconds > _UNWANTED_SECONDS and work_is_waiting():
                 self._remove(worker)
         elif timeout is None and seconds > WARN_AFTER_SECONDS:
             subject = f"A worker is still loading {self._names(worker, [longest])}"
             self._warn(worker, longest[:2], subject, seconds)
 
-    def _bury(self, death: Died) -> None:
-        worker, stack = death.worker, self._pool.stack(death.worker)
-        if worker not in self._scheduler.desks:
+    def _handle_death(self, death: Died) -> None:
+        worker, stack = death.worker, self._backend.stack(death.worker)
+        if worker not in self._scheduler.workers:
             self._failed_starts += 1
             allowed = _KILLED_STARTS_ALLOWED if self._worker_bytes is not None else 2
             if not death.from_outside or self._failed_starts > allowed:
@@ -171,9 +183,9 @@ class Supervisor:
                     f"A worker died of {death.cause} while starting: in an import, or in setup."
                     f"\n\n{stack}".rstrip()
                 )
-            self._replace(worker, f"died of {death.cause} while starting", [], [], Failure(""))
+            self._replace(worker, f"died of {death.cause} while starting")
             return
-        activities = self._pool.activities(worker)
+        activities = self._backend.activities(worker)
         self._idle_deaths += all(activity.seconds is None for activity in activities)
         if self._idle_deaths > _IDLE_DEATHS_ALLOWED:
             raise WorkerError(f"Workers keep dying of {death.cause} between samples.\n\n{stack}")
@@ -187,30 +199,37 @@ class Supervisor:
         self,
         worker: int,
         what: str,
-        activities: list[Activity],
-        accused: list[Activity],
-        failure: Failure,
+        activities: Sequence[Activity] = (),
+        blamed: Sequence[Activity] = (),
+        failure: Failure = _NO_FAILURE,
     ) -> None:
-        names = self._names(worker, accused)
+        names = self._names(worker, blamed)
         logger.warning("A worker %s%s, and is being replaced.", what, names and f" at {names}")
         self.restarts += 1
-        if worker in self._scheduler.desks:
-            self._scheduler.lose(worker, activities, accused, failure)
-        self._remove(worker)
+        self._remove(worker, activities, blamed, failure)
 
-    def _remove(self, worker: int) -> None:
-        self._pool.remove(worker)
-        self._scheduler.desks.pop(worker, None)
+    def _remove(
+        self,
+        worker: int,
+        activities: Sequence[Activity] = (),
+        blamed: Sequence[Activity] = (),
+        failure: Failure = _NO_FAILURE,
+    ) -> None:
+        # It ends first: once its rows are settled, the consumer may take the memory that it writes.
+        self._backend.remove(worker)
         del self.records[worker]
+        if worker in self._scheduler.workers:
+            with self._lock:
+                self._scheduler.lose(worker, list(activities), list(blamed), failure)
 
-    def _names(self, worker: int, activities: list[Activity]) -> str:
-        pairs = zip(self._scheduler.assignments(worker, activities), activities, strict=True)
-        names = [each.work.name(activity.row) for each, activity in pairs if each]
+    def _names(self, worker: int, activities: Sequence[Activity]) -> str:
+        works = ((self._scheduler.work_of(worker, each), each.row) for each in activities)
+        names = [work.name(row) for work, row in works if work]
         return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
     def _warn(self, worker: int, about: object, subject: str, seconds: float) -> None:
         if self.records[worker].warned_of != about:
             self.records[worker].warned_of = about
             hint = "" if about == "start" else " Pass timeout= to put a limit on that."
-            stack = self._pool.stack(worker)
+            stack = self._backend.stack(worker)
             logger.warning("%s after %.0f s.%s\n%s", subject, seconds, hint, stack)

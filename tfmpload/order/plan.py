@@ -1,139 +1,82 @@
-"""From a seed and a position to the indices of a batch."""
+"""What the rest of tfmpload needs from whatever decides which samples come next."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+from tfmpload.order.permutation import Indices
 
-from tfmpload.order.permutation import Indices, derive_key
-from tfmpload.order.sampler import EpochOrder, Sampler
-
-_CHUNK = 8192  # Positions worked out at once: NumPy's cost per call would dominate one batch.
+# A place between two batches. Only its plan looks inside; others may compare two with `==`.
+Position = Any
 
 
-class Position(NamedTuple):
-    epoch: int
-    offset: int  # Samples of the epoch that lie before it, over all shards.
-
-
-class Step(NamedTuple):
-    """One shard's part of one global batch."""
+class Span(NamedTuple):
+    """Batches of one size that follow each other in one epoch."""
 
     position: Position
-    following: Position
-    first: int  # The offset of its first row.
-    indices: list[int]
+    epoch: int
+    batches: int
+    size: int  # The rows of each batch. A shard may get none of an epoch's last.
+    indices: Indices  # What to ask the source for, row by row.
+    first_draw: int  # A row's number decides its random draws.
+    draw_stride: int  # From the number of one batch's first row to that of the next batch's.
+    ends_epoch: bool
+
+    def draw_number(self, row: int) -> int:
+        batch, place = divmod(row, self.size)
+        return self.first_draw + batch * self.draw_stride + place
 
 
-@dataclass(frozen=True)
-class Order:
-    """The arguments that decide which sample comes when."""
+class Plan(ABC):
+    """All batches of all epochs, as a function of the position. It need not know its length."""
 
-    length: int
-    batch_size: int
-    sampler: Sampler
     seed: int
-    same_each_epoch: bool = False
-    drop_remainder: bool = False
-    shard_index: int = 0
-    shard_count: int = 1
+    batch_size: int
+    start: Position
+    steps: int | None = None  # The batches in an epoch.
+    varies_by_epoch = True  # Whether each epoch has an order of its own.
+    has_only_full_batches = False
+    is_sharded = False
 
-    @property
-    def global_batch_size(self) -> int:
-        return self.batch_size * self.shard_count
+    @abstractmethod
+    def span(self, position: Position, most: int) -> Span:
+        """The next batches: at least one, and at most so many. An epoch's last comes alone."""
 
-
-class Plan:
-    """The whole stream as a function of the position. `given` replaces one epoch's order."""
-
-    def __init__(self, order: Order, given: tuple[int, Indices] | None = None) -> None:
-        self.order = order
-        self.given = given
-        self._stride = order.global_batch_size
-        self.epoch_length = order.sampler.epoch_length(order.length, self._stride)
-        self.steps = self._steps_for(self.epoch_length)
-        self._epoch_orders: dict[int, EpochOrder] = {}
-        self._chunk: tuple[int, int, Indices] = (-1, 0, np.empty(0, np.int64))
-
-    def is_given(self, epoch: int) -> bool:
-        return self.given is not None and self.given[0] == epoch
-
-    def total(self, epoch: int) -> int:
-        """Samples in this epoch, over all shards."""
-        return len(self.given[1]) if self.given and self.is_given(epoch) else self.epoch_length
-
-    def remaining(self, position: Position) -> int:
-        """Batches from here to the end of the epoch."""
-        return self._steps_for(self.total(position.epoch) - position.offset)
-
-    def batch_idx(self, position: Position) -> int:
-        return self._steps_for(self.total(position.epoch)) - self.remaining(position)
-
+    @abstractmethod
     def advance(self, position: Position, batches: int) -> Position:
-        """The position after that many more batches; an epoch's end is the next one's start."""
-        while batches >= (remaining := self.remaining(position)):
-            batches -= remaining
-            position = Position(position.epoch + 1, 0)
-        return Position(position.epoch, position.offset + batches * self._stride)
+        """The position after that many more batches. An epoch's end is the next one's start.
 
-    def distance(self, start: Position, end: Position) -> int:
-        """Batches from one position to a later one."""
-        if start.epoch == end.epoch:
-            return self.remaining(start) - self.remaining(end)
-        between = (end.epoch - start.epoch - 1) * self.steps
-        return self.remaining(start) + between + self.batch_idx(end)
+        A plan without a length is asked only about batches that `span` has given.
+        """
 
-    def step(self, position: Position) -> Step:
-        epoch, offset = position
-        total = self.total(epoch)
-        share, extra = divmod(min(self._stride, total - offset), self.order.shard_count)
-        shard = self.order.shard_index
-        first = offset + shard * share + min(shard, extra)
-        indices = self.indices(epoch, first, first + share + (shard < extra))
-        return Step(position, self.advance(position, 1), first, indices.tolist())
+    @abstractmethod
+    def epoch_of(self, position: Position) -> int: ...
 
-    def indices(self, epoch: int, start: int, stop: int) -> Indices:
-        """The source's indices at these offsets of an epoch."""
-        if self.given and self.is_given(epoch):
-            return self.given[1][start:stop]
-        chunk_epoch, chunk_start, chunk = self._chunk
-        if chunk_epoch != epoch or start < chunk_start or stop > chunk_start + len(chunk):
-            end = min(max(stop, start + _CHUNK), self.epoch_length)
-            chunk_start, chunk = start, self._epoch_order(epoch)(np.arange(start, end))
-            if len(chunk) <= _CHUNK:
-                self._chunk = (epoch, start, chunk)
-        return chunk[start - chunk_start : stop - chunk_start]
+    @abstractmethod
+    def batch_idx(self, position: Position) -> int:
+        """The batches of its epoch that lie before the position."""
 
-    def draw_number(self, epoch: int, offset: int) -> int:
-        """Numbers the samples on through the epochs; their random draws follow from it."""
-        return self._random_epoch(epoch) * self.epoch_length + offset
+    @abstractmethod
+    def next_epoch(self, position: Position) -> Position: ...
 
-    def stand_in(self, epoch: int, offset: int, index: int, bad: Collection[int]) -> int | None:
-        """A peer of `index` for this offset, other than the `bad` ones that were tried there."""
-        peers = self.order.sampler.peers(index, self.order.length)
-        key = derive_key(self.order.seed, "replace", self.draw_number(epoch, offset), len(bad))
-        for shift in range(min(len(peers), len(bad) + 1)):
-            if (peer := int(peers[(key + shift) % len(peers)])) not in bad:
-                return peer
+    @abstractmethod
+    def stand_in(self, draw_number: int, index: int, bad: Collection[int]) -> int | None:
+        """Another index for the row that had `index`, but none of the `bad` ones tried there."""
+
+    def remaining(self, position: Position) -> int | None:
+        """The batches from here to the end of the epoch, if that is known."""
         return None
 
-    def _steps_for(self, samples: int) -> int:
-        whole, rest = divmod(samples, self._stride)
-        return whole + (rest > 0 and not self.order.drop_remainder)
+    def rows_of_every_batch(self) -> int | None:
+        """None unless all batches are known to have the same number."""
+        return self.batch_size if self.has_only_full_batches else None
 
-    def _random_epoch(self, epoch: int) -> int:
-        return 0 if self.order.same_each_epoch else epoch
+    def distance(self, start: Position, end: Position) -> int | None:
+        """The batches from one position to the other. None if that is no known way."""
+        return 0 if start == end else None
 
-    def _epoch_order(self, epoch: int) -> EpochOrder:
-        epoch = self._random_epoch(epoch)
-        known = self._epoch_orders
-        if epoch not in known:
-            key = derive_key(self.order.seed, "order", epoch)
-            # The consumer may be in one epoch while the next is being loaded.
-            known = {near: known[near] for near in (epoch - 1, epoch + 1) if near in known}
-            known[epoch] = self.order.sampler.epoch_order(key, self.order.length, self._stride)
-            self._epoch_orders = known
-        return known[epoch]
+    def example(self, position: Position) -> Span:
+        """One batch with rows, to show what batches are like. It need not be delivered."""
+        return self.span(position, 1)

@@ -13,7 +13,8 @@ from tfmpload import options
 from tfmpload.calls.job import CallJob
 from tfmpload.calls.mapper import Mapper
 from tfmpload.executor import functions
-from tfmpload.executor.payload import Payload, pack
+from tfmpload.executor.payload import Payload
+from tfmpload.executor.pickling import pack
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.preloading.fingerprint import fingerprint
 from tfmpload.preloading.records import Record, encode
@@ -43,7 +44,7 @@ def preload(
         num_workers: None fits the count to the CPUs and memory. 0 loads in the caller.
     """
     source, checked = as_source(source), functions.checked("load", load)
-    workers = options.workers(num_workers, 1, None, None, "processes")
+    workers = options.worker_options(num_workers, 1, None, None, "processes")
     if path is not None and not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be the name of a file or None, not {path!r:.80}.")
     with contextlib.closing(_records(source, checked, workers)) as records:
@@ -64,10 +65,12 @@ def _records(source: Any, load: Any, workers: WorkerOptions) -> Generator[Record
     """Starts no worker until the first record is asked for."""
     rows = map_columns(source, guarded)
 
-    def parcel() -> Payload:
+    def pack_job() -> Payload:
         return pack(_RecordJob(load, None, _SEED, map_columns(rows, packed)), "source or load")
 
-    with contextlib.closing(Mapper(_RecordJob(load, None, _SEED, rows), parcel, workers)) as mapper:
+    with contextlib.closing(
+        Mapper(_RecordJob(load, None, _SEED, rows), pack_job, workers)
+    ) as mapper:
         run = mapper.begin(iter(range(len(source))), source)
         yield from _with_progress(run.results(raises=True), len(source))
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from tfmpload.samples.arrays import Array, to_array
+from tfmpload.samples.arrays import Array, deeper, to_array
 from tfmpload.samples.spec import child_name
 
 _HEADER = 8
@@ -73,6 +73,7 @@ class _Writer:
         self.parts: list[Any] = []
         self.named_tuples: set[str] = set()
         self._size = 0
+        self._depth = 0
 
     def describe(self, value: Any, name: str) -> Any:
         if type(value) in _JSON_ATOMS:
@@ -87,6 +88,12 @@ class _Writer:
             return {"bytes": self._array(np.frombuffer(value, np.uint8), name)}
         if isinstance(value, os.PathLike):
             return {"path": os.fsdecode(value)}
+        outer, self._depth = self._depth, deeper(self._depth)
+        description = self._container(value, name)
+        self._depth = outer
+        return description
+
+    def _container(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             pairs = [
                 [self.describe(key, name), self.describe(part, child_name(name, dict, key))]

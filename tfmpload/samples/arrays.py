@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ Array = NDArray[Any]
 ALIGNMENT = 64  # TensorFlow copies an array that starts anywhere else.
 TEXT = np.dtype(object)  # NumPy's own string types would cut trailing zero bytes.
 
+_DEEPEST = 100
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _STRINGS = (str, bytes, bytearray, os.PathLike)
 _PYTHON_DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float32, "c": np.complex64}
@@ -41,18 +42,30 @@ class Padded(np.ndarray[Any, Any]):
     free_axes: tuple[int, ...] = ()
 
 
+def deeper(depth: int) -> int:
+    """The depth inside one more container of a sample. Raises `Unfit` beyond the limit."""
+    if depth >= _DEEPEST:
+        raise Unfit(
+            f"is nested more than {_DEEPEST} levels deep, or contains itself.\n"
+            "Return a flat tuple or dict of arrays."
+        )
+    return depth + 1
+
+
 def is_one_array(values: list[Any]) -> bool:
     """Whether a list is one array, and not a tuple of separate parts."""
     kinds = set(map(type, values))
     return any(all(issubclass(kind, group) for kind in kinds) for group in (_NUMBERS, _STRINGS))
 
 
-def to_array(value: Any, name: str, declared: np.dtype[Any] | None = None) -> Array:
+def to_array(value: Any, name: str, declared: np.dtype[Any] | None = None, depth: int = 0) -> Array:
     """Arrays keep their dtype. Python's numbers take the `declared` one if that loses nothing."""
+    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
+        return value
     if isinstance(value, _STRINGS):
         return _text(np.array(_string(value), TEXT), name)
     if isinstance(value, (list, tuple)):
-        return _from_list(value, name, declared)
+        return _from_list(value, name, declared, deeper(depth))
     if isinstance(value, (int, float, complex)) and not isinstance(value, np.generic):
         return _from_python(value, name, declared)
     array = _from_array_like(value, name)
@@ -74,15 +87,6 @@ def aligned_copy(array: Array) -> Array:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
-
-
-def stacked(arrays: Sequence[Array]) -> Array:
-    if len(arrays) == 1:
-        return arrays[0][None]
-    stack = aligned_empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
-    for place, array in enumerate(arrays):
-        stack[place, ...] = array
-    return stack
 
 
 def aligned_size(nbytes: int) -> int:
@@ -136,7 +140,7 @@ def _from_array_like(value: Any, name: str) -> Array:
         raise Unfit(f"has {name} that NumPy can't read: {error}") from error
 
 
-def _from_list(values: Any, name: str, declared: np.dtype[Any] | None) -> Array:
+def _from_list(values: Any, name: str, declared: np.dtype[Any] | None, depth: int) -> Array:
     kinds = set(map(type, values))
     if not kinds:
         return np.empty(0, np.float32 if declared is None else declared)
@@ -150,7 +154,9 @@ def _from_list(values: Any, name: str, declared: np.dtype[Any] | None) -> Array:
                 declared = None
             values = [value.item() if isinstance(value, np.generic) else value for value in values]
         return _from_python(values, name, declared)
-    parts = [to_array(value, name, declared) for value in values]
+    if kinds <= {str, bytes}:
+        return np.fromiter(values, TEXT, len(values))
+    parts = [to_array(value, name, declared, depth) for value in values]
     if len({(part.dtype, part.shape) for part in parts}) > 1:
         raise Unfit(f"has {name} as a list of unequal parts.\nReturn one array.")
     return np.stack(parts)
@@ -158,6 +164,8 @@ def _from_list(values: Any, name: str, declared: np.dtype[Any] | None) -> Array:
 
 def _from_python(values: Any, name: str, declared: np.dtype[Any] | None) -> Array:
     exact = np.array(values)
+    if declared is None and exact.dtype in (np.int64, np.bool_):  # NumPy has lost nothing.
+        return exact
     whole = isinstance(values, int) or (
         isinstance(values, (list, tuple)) and all(isinstance(value, int) for value in values)
     )

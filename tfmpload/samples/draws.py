@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import random
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ class _ThreadState(threading.local):
 class _ProcessState:
     seeds_python: bool = True
     only_sample: tuple[Draws, int, Any, int] | None = None
-    has_one_lane: bool = False
+    has_one_thread: bool = False
 
 
 _thread = _ThreadState()
@@ -100,7 +99,7 @@ def torch_generator() -> Any:
 
 def _current() -> tuple[Draws, int, Any, int] | None:
     # A thread that `load` started belongs to the sample too, if only one is loaded at a time.
-    return _thread.sample or (_process.only_sample if _process.has_one_lane else None)
+    return _thread.sample or (_process.only_sample if _process.has_one_thread else None)
 
 
 def rng() -> np.random.Generator:
@@ -134,9 +133,11 @@ def sample_info() -> SampleInfo | None:
 _borrowing = threading.RLock()
 
 
-@contextlib.contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Puts the global generators back afterwards, for loading in the caller's own process."""
+def with_generators_restored(function: Callable[..., Any], *arguments: Any) -> None:
+    """Calls the function and puts the global generators back, for loading in the caller.
+
+    As a context manager written in Python, it could keep its lock after a Ctrl-C.
+    """
     with _borrowing:
         outer = _thread.sample, _thread.generator, _thread.generator_is_for
         python, numpy, torch = random.getstate(), np.random.get_state(False), torch_generator()
@@ -145,7 +146,7 @@ def borrowed_generators() -> Iterator[None]:
         if outer[0] is not None:
             _thread.generator = _thread.generator_is_for = None
         try:
-            yield
+            function(*arguments)
         finally:
             _thread.sample = _process.only_sample = outer[0]
             if outer[0] is not None:
@@ -157,13 +158,13 @@ def borrowed_generators() -> Iterator[None]:
                 torch.set_state(torch_state)
 
 
-def dedicate_process(one_lane: bool) -> None:
+def dedicate_process(has_one_thread: bool) -> None:
     """Prepares a fresh worker, before it imports any of the user's code.
 
     Seeding `random` costs more than loading a tiny sample, and most code never uses it. So its
     functions are hidden until the first look at one, which seeds it and ends the shortcut.
     """
-    _process.has_one_lane = one_lane
+    _process.has_one_thread = has_one_thread
     shared = _seed_python.__self__  # type: ignore[attr-defined]
     names = vars(random)
     hidden = {

@@ -12,11 +12,12 @@ import numpy as np
 
 from tfmpload import checks
 from tfmpload.samples.arrays import TEXT, Array, Padded, Unfit, to_array
-from tfmpload.samples.contract import difference, unlike_the_others
-from tfmpload.samples.spec import Branch, Leaf, Node, branch_of, child_name, flatten
+from tfmpload.samples.mismatch import difference, unlike_the_others
+from tfmpload.samples.spec import Branch, Leaf, Node, branch_of, child_name, flatten, is_leaf
 
 Shape = tuple[int, ...]
 
+_LEAVES = {np.ndarray, int, float, bool, str, bytes}
 _CHANNELS = (1, 3, 4)
 _REAL = (int, float, np.integer, np.floating, np.bool_)
 _COMPLEX = (complex, np.complexfloating)
@@ -26,7 +27,7 @@ class _Part(NamedTuple):
     """One leaf of all the samples, with what `Pad`'s arguments say about it."""
 
     name: str
-    originals: list[Any]
+    originals: Sequence[Any]
     value: Any
     multiple_of: Any
 
@@ -57,29 +58,36 @@ class Pad:
         return f"Pad(value={self.value!r}, multiple_of={self.multiple_of!r})"
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        specs, rows = [], []
-        for place, sample in enumerate(samples):
-            try:
-                spec, arrays = flatten(sample)
-            except Unfit as unfit:
-                unfit.place = place
-                raise
-            specs.append(spec)
-            rows.append(arrays)
-        nestings = [_nesting(spec.tree) for spec in specs]
-        usual, odd = _vote(dict(enumerate(nestings)))
-        if odd is not None and (found := difference(nestings[odd], usual)):
-            remedy = " To pad a list of lists or of arrays, make one array of it."
-            raise _unfit(odd, unlike_the_others(found) + remedy)
-        parts = list(_parts(usual, _Part("", list(samples), self.value, self.multiple_of)))
-        columns = [_alike(part, [row[n] for row in rows]) for n, part in enumerate(parts)]
+        # It works leaf by leaf, on all samples at once. Only an error has to look at each.
+        try:
+            spec = flatten(samples[0])[0]
+            parts = list(_parts(spec.tree, _Part("", samples, self.value, self.multiple_of)))
+            columns = [[to_array(value, part.name) for value in part.originals] for part in parts]
+        except ValueError:
+            _find_misfit(samples)
+            raise
+        columns = [_alike(part, column) for part, column in zip(parts, columns, strict=True)]
         shapes = [[array.shape for array in column] for column in columns]
-        return specs[0].build(
+        return spec.build(
             [
-                _padded(part, column, _multiples(part, own, shapes))
+                _padded(part, column, own, _multiples(part, own, shapes))
                 for part, column, own in zip(parts, columns, shapes, strict=True)
             ]
         )
+
+
+def _find_misfit(samples: Sequence[Any]) -> None:
+    """Raises `Unfit` for the first sample that makes no arrays, or is not nested like most."""
+    nestings = []
+    for place, sample in enumerate(samples):
+        try:
+            nestings.append(_nesting(flatten(sample)[0].tree))
+        except Unfit as unfit:
+            raise _unfit(place, str(unfit)) from None
+    usual, odd = _vote(dict(enumerate(nestings)))
+    if odd is not None and (found := difference(nestings[odd], usual)):
+        remedy = " To pad a list of lists or of arrays, make one array of it."
+        raise _unfit(odd, unlike_the_others(found) + remedy) from None
 
 
 def _settings(nested: Any) -> list[Any]:
@@ -106,14 +114,30 @@ def _unfit(place: int, text: str) -> Unfit:
 
 
 def _parts(node: Node, whole: _Part) -> Iterator[_Part]:
+    if not _are_nested_like(node, whole.originals):
+        raise Unfit("is not nested like the others.")
     if isinstance(node, Leaf):
-        yield whole._replace(name=whole.name or "the sample")
+        yield _Part(whole.name or "the sample", *whole[1:])
         return
     values = _spread("value", whole.value, 0, node, whole.name)
     multiples = _spread("multiple_of", whole.multiple_of, 1, node, whole.name)
     for key, child, *settings in zip(node.keys, node.children, values, multiples, strict=True):
         name = child_name(whole.name, node.kind, key)
         yield from _parts(child, _Part(name, [each[key] for each in whole.originals], *settings))
+
+
+def _are_nested_like(node: Node, values: Sequence[Any]) -> bool:
+    """Looks at the outermost level only."""
+    kinds = set(map(type, values))
+    if isinstance(node, Leaf):
+        return kinds <= _LEAVES or all(map(is_leaf, values))
+    if kinds == {node.kind} and node.kind is not dict:
+        return set(map(len, values)) == {len(node.keys)}
+    if kinds == {node.kind}:
+        keys = set(node.keys)
+        return all(value.keys() == keys for value in values)
+    branches = (None if is_leaf(value) else branch_of(value) for value in values)
+    return all(branch and branch[:2] == (node.kind, node.keys) for branch in branches)
 
 
 def _spread(argument: str, setting: Any, default: int, node: Branch, name: str) -> list[Any]:
@@ -133,6 +157,8 @@ def _spread(argument: str, setting: Any, default: int, node: Branch, name: str) 
 
 def _alike(part: _Part, arrays: list[Array]) -> list[Array]:
     """The arrays with one dtype and number of axes. An empty list takes those of the others."""
+    if len({(array.dtype, array.ndim) for array in arrays}) == 1 and any(a.size for a in arrays):
+        return arrays
     traits: dict[int, Hashable] = {
         place: (array.dtype, array.ndim) for place, array in enumerate(arrays)
     }
@@ -172,7 +198,7 @@ def _multiples(part: _Part, shapes: list[Shape], all_shapes: list[list[Shape]]) 
         return list(given)
     # One batch can't show which sizes change in others, and the first one fixes the signature.
     # So an axis that is usually a length is padded even where all samples agree on it.
-    is_picture = any(
+    is_picture = axes > 1 and any(
         _are_images(other) and all(a[:2] == b[:2] for a, b in zip(shapes, other, strict=True))
         for other in all_shapes
     )
@@ -191,10 +217,13 @@ def _are_images(shapes: list[Shape]) -> bool:
     return len(shapes[0]) == 3 and {shape[2] for shape in shapes} in [{n} for n in _CHANNELS]
 
 
-def _padded(part: _Part, arrays: list[Array], multiples: list[int | None]) -> Array:
+def _padded(
+    part: _Part, arrays: list[Array], shapes: list[Shape], multiples: list[int | None]
+) -> Array:
     shape = [len(arrays)]
-    for axis, multiple in enumerate(multiples):
-        sizes = [array.shape[axis] for array in arrays]
+    for axis, (multiple, sizes) in enumerate(
+        zip(multiples, zip(*shapes, strict=True), strict=True)
+    ):
         if multiple is not None:
             shape.append(max(sizes) + -max(sizes) % int(multiple))
             continue
@@ -207,10 +236,13 @@ def _padded(part: _Part, arrays: list[Array], multiples: list[int | None]) -> Ar
             )
         shape.append(size)
     if not any(multiples):
-        return np.stack(arrays)
+        return np.stack(arrays) if arrays[0].dtype.hasobject else np.array(arrays)
     batch = np.full(shape, _filling(part, arrays), arrays[0].dtype)
-    for row, array in zip(batch, arrays, strict=True):
-        row[tuple(map(slice, array.shape))] = array
+    for row, (array, own) in enumerate(zip(arrays, shapes, strict=True)):
+        if len(own) == 1:
+            batch[row, : own[0]] = array
+        else:
+            batch[row][tuple(map(slice, own))] = array
     padded = batch.view(Padded)
     padded.free_axes = tuple(axis + 1 for axis, multiple in enumerate(multiples) if multiple)
     return padded
@@ -218,6 +250,8 @@ def _padded(part: _Part, arrays: list[Array], multiples: list[int | None]) -> Ar
 
 def _filling(part: _Part, arrays: list[Array]) -> Array:
     value, dtype = part.value, arrays[0].dtype
+    if type(value) is int and value == 0 and dtype.kind in "biufc":
+        return np.zeros((), dtype)
     if dtype == TEXT:
         if value == 0:
             value = next((array.flat[0][:0] for array in arrays if array.size), "")

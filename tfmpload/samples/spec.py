@@ -18,12 +18,15 @@ from tfmpload.samples.arrays import (
     Array,
     Padded,
     aligned_empty,
-    aligned_size,
+    deeper,
     is_one_array,
     to_array,
 )
 
+_SHALLOW = 4
 WORKERS_ONLY = "_tfmpload_workers_only"  # Marks a module that was given as "file.py:name".
+
+Shapes = tuple[Any, ...]  # One for each leaf.
 
 
 class Leaf(NamedTuple):
@@ -56,9 +59,9 @@ class Spec:
     def __init__(self, tree: Node) -> None:
         self.tree = tree
         self.leaves = list(_leaves(tree))
+        self.shapes: Shapes = tuple(leaf.shape for leaf in self.leaves)
         self._hash = hash(tree)
         self._pickled: bytes | None = None
-        self._places: dict[int, tuple[list[int], int]] = {}
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Spec) and self.tree == other.tree)
@@ -81,37 +84,43 @@ class Spec:
     def batched(self, rows: int | None) -> Spec:
         return self.with_shapes([(rows, *leaf.shape) for leaf in self.leaves])
 
-    def nbytes(self, rows: int) -> int:
-        """The memory that `views` needs for that many samples."""
-        return self._place(rows)[1]
+    @functools.cached_property
+    def without_sizes(self) -> Spec:
+        """With the number of axes of each leaf, and None for each size."""
+        return _spec_of(_reshaped(self.tree, ((None,) * len(shape) for shape in self.shapes)))
 
-    def views(self, memory: Array, rows: int) -> list[Array]:
-        """An aligned array in `memory` for each leaf. Text can't live there, and gets its own."""
-        return [
-            np.empty((rows, *shape), dtype)
-            if dtype.hasobject
-            else np.ndarray((rows, *shape), dtype, memory, offset)
-            for (dtype, shape), offset in zip(self.leaves, self._place(rows)[0], strict=True)
-        ]
+    def nbytes(self, rows: int) -> int:
+        """The memory of that many samples, without their strings."""
+        return rows * sum(math.prod(shape) * dtype.itemsize for dtype, shape in self.leaves)
 
     def empty(self, rows: int) -> list[Array]:
         return [aligned_empty((rows, *shape), dtype) for dtype, shape in self.leaves]
 
-    def _place(self, rows: int) -> tuple[list[int], int]:
-        if rows not in self._places:
-            offsets, end = [], 0
-            for dtype, shape in self.leaves:
-                offsets.append(end)
-                end += aligned_size(rows * math.prod(shape) * dtype.itemsize)
-            self._places[rows] = offsets, end
-        return self._places[rows]
 
+def flatten(
+    value: Any, declared: Spec | None = None, *, is_batch: bool = False
+) -> tuple[Spec, list[Array]]:
+    """A sample's or batch's spec, and an array for each leaf. Raises `Unfit`.
 
-def flatten(value: Any, declared: Spec | None = None) -> tuple[Spec, list[Array]]:
-    """A sample's or batch's spec, and an array for each leaf. Raises `Unfit`."""
+    In the spec of a batch, the sizes that `Pad` has padded are None, unless a spec is `declared`.
+    """
     arrays: list[Array] = []
-    tree = _flatten(value, declared.tree if declared else None, "", arrays)
+    guide = declared.tree if declared else None
+    tree = _flatten(value, guide, "", arrays, is_batch and not declared, 0)
     return _spec_of(tree), arrays
+
+
+def array_bytes(value: Any, depth: int = 0) -> int:
+    """The bytes of the arrays in a sample's outer tuples and dicts. It may be any object."""
+    if isinstance(value, (tuple, dict)) and depth < _SHALLOW:
+        parts = value.values() if isinstance(value, dict) else value
+        return sum([array_bytes(part, depth + 1) for part in parts])
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
+def is_leaf(value: Any) -> bool:
+    """Whether it becomes one array, where no spec is declared."""
+    return is_one_array(value) if isinstance(value, list) else branch_of(value) is None
 
 
 def branch_of(value: Any) -> tuple[type, tuple[Any, ...], tuple[Any, ...]] | None:
@@ -144,25 +153,28 @@ def child_name(name: str, kind: type, key: Any) -> str:
     return f"{name}.{key}" if name else f"part {key}" if kind is tuple else str(key)
 
 
-def _flatten(value: Any, declared: Node | None, name: str, arrays: list[Array]) -> Node:
+def _flatten(
+    value: Any, declared: Node | None, name: str, arrays: list[Array], frees: bool, depth: int
+) -> Node:
     if isinstance(value, list):
-        is_leaf = is_one_array(value) if declared is None else isinstance(declared, Leaf)
+        is_array = is_one_array(value) if declared is None else isinstance(declared, Leaf)
     else:
-        is_leaf = False
-    branch = None if is_leaf else branch_of(value)
+        is_array = type(value) is np.ndarray
+    branch = None if is_array else branch_of(value)
     if branch is None:
         dtype = declared.dtype if isinstance(declared, Leaf) else None
         arrays.append(array := to_array(value, name or "its value", dtype))
-        if isinstance(value, Padded) and declared is None:
+        if frees and isinstance(value, Padded):
             sizes = enumerate(array.shape)
             return Leaf(array.dtype, tuple(None if n in value.free_axes else s for n, s in sizes))
         return Leaf(array.dtype, array.shape)
     kind, keys, order = branch
-    guides = {}
+    guides, depth = {}, deeper(depth)
     if isinstance(declared, Branch):
         guides = dict(zip(declared.keys, declared.children, strict=True))
     children = [
-        _flatten(value[key], guides.get(key), child_name(name, kind, key), arrays) for key in keys
+        _flatten(value[key], guides.get(key), child_name(name, kind, key), arrays, frees, depth)
+        for key in keys
     ]
     return Branch(kind, keys, tuple(children), order)
 

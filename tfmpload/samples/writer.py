@@ -66,6 +66,12 @@ def write_leaves(arrays: list[Array], values: list[Array], row: int, *, is_share
             array[row, ...] = value
 
 
+def write_cell(cell: Array, value: Array, *, is_shared: bool) -> None:
+    """Writes an array of numbers, of any shape, to the start of a flat one of its dtype."""
+    target = cell[: value.size].reshape(1, *value.shape)
+    write_leaves([target], [value], 0, is_shared=is_shared)
+
+
 def _is_bulk(leaf: Leaf) -> bool:
     nbytes = math.prod(leaf.shape) * leaf.dtype.itemsize
     return bool(leaf.shape) and not leaf.dtype.hasobject and nbytes >= _BULK_BYTES

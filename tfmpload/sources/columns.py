@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+SHRUNK = "A source must keep its items while it is read. Pass a copy, or make a new loader."
+
 _COPIED_ROW_BYTES = 1 << 18
 
 
@@ -44,7 +46,11 @@ class GuardedRows:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Any:
-        return _guarded_item(self.rows[index])
+        item = self.rows[index]
+        try:
+            return _guarded_item(item)
+        except RecursionError:
+            raise ValueError("The item is nested too deeply, or contains itself.") from None
 
 
 class PandasObjects(np.ndarray[Any, Any]):
@@ -86,6 +92,12 @@ def columns_of(source: Any) -> list[Any]:
     return [source]
 
 
+def shortest_length(source: Any) -> int:
+    if isinstance(source, Columns):
+        return min(map(shortest_length, source.columns))
+    return len(source)
+
+
 def guarded(column: Any) -> Any:
     is_plain_data = type(column) in _PLAIN or _is_array(column)
     return GuardedRows(column) if is_plain_data and _is_mutable(column[0]) else column
@@ -101,9 +113,13 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_mutable(item: Any) -> bool:
-    if isinstance(item, tuple):
-        return any(map(_is_mutable, item))
-    return isinstance(item, (dict, list)) or _is_array(item)
+    parts = [item]  # Without recursion, because tuples may be nested to any depth.
+    while parts:
+        if isinstance(part := parts.pop(), tuple):
+            parts += part
+        elif isinstance(part, (dict, list)) or _is_array(part):
+            return True
+    return False
 
 
 def _guarded_item(item: Any) -> Any:

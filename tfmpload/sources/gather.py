@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ class Gatherer:
                 return None
         return cls(source)
 
+    @property
+    def is_in_memory(self) -> bool:
+        """False if reading a column may wait for a disk."""
+        return not any(map(_is_mapped, self.columns))
+
     def fill(self, arrays: list[Array], indices: Any) -> None:
         for array, column in zip(arrays, self.columns, strict=True):
             if column.flags.c_contiguous and column.flags.aligned:
@@ -33,6 +39,12 @@ class Gatherer:
                 column.take(indices, axis=0, out=array, mode="clip")
             else:  # `take` would first copy the whole column.
                 array[...] = column[indices]
+
+
+def _is_mapped(array: Any) -> bool:
+    while array is not None and not isinstance(array, mmap.mmap):
+        array = getattr(array, "base", None)
+    return array is not None
 
 
 def _in_leaf_order(source: Any) -> list[Array]:

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from tfmpload.errors import Error
-from tfmpload.samples.draws import borrowed_generators, draws_for
+from tfmpload.samples.draws import draws_for, with_generators_restored
 from tfmpload.sources.pydataset import Batches
 
 _NAMES = ("on_epoch_begin", "on_epoch_end")
@@ -21,7 +21,7 @@ class EpochHooks:
     """The calls are numbered: `2 * epoch` begins an epoch, and the next number ends it."""
 
     def __init__(self, source: Batches) -> None:
-        self.edition = 0  # Goes up whenever the source may have changed.
+        self.version = 0  # Goes up whenever the source may have changed.
         self._source = source
         self._length = len(source)
         self._done = 0
@@ -50,7 +50,7 @@ class EpochHooks:
         if self._original and last and (self._has_failed or last[0] != seed or last[1] >= calls):
             self._original.restore()  # A hook can't be undone, but all can be replayed.
             self._done, self._last_run, self._has_failed = 0, None, False
-            self.edition += 1
+            self.version += 1
         for number in range(self._done, calls):
             if hook := self._source.hook(_NAMES[number % 2]):
                 self._run(hook, seed, number)
@@ -59,14 +59,17 @@ class EpochHooks:
     def _run(self, hook: Any, seed: int, number: int) -> None:
         self._original = self._original or _Snapshot(self._source.sequence)
         self._last_run, self._has_failed = (seed, number), True
-        self.edition += 1
-        with borrowed_generators():
-            draws_for(seed, "hook").enter(number, None, number // 2)
-            try:
-                hook()
-            except StopIteration as error:  # It would end the epoch in silence.
-                raise Error(f"{_NAMES[number % 2]} raised StopIteration.") from error
+        self.version += 1
+        with_generators_restored(_call_seeded, hook, seed, number)
         self._has_failed = False
+
+
+def _call_seeded(hook: Any, seed: int, number: int) -> None:
+    draws_for(seed, "hook").enter(number, None, number // 2)
+    try:
+        hook()
+    except StopIteration as error:  # It would end the epoch in silence.
+        raise Error(f"{_NAMES[number % 2]} raised StopIteration.") from error
 
 
 class _Snapshot:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import tensorflow as tf
 
+from tfmpload.batching.layout import MOST_BATCHES
 from tfmpload.errors import Error
-from tfmpload.loader import Loader
+from tfmpload.loader import Loader, port_of
 from tfmpload.order.sampler import Sampler
-from tfmpload.samples.arrays import TEXT
-from tfmpload.samples.contract import Contract
-from tfmpload.tf import groups, interrupt, signature, stages, text
+from tfmpload.samples.spec import Spec
+from tfmpload.tf import garbage, interrupt, signature
+from tfmpload.tf.counter import StampCounter
+from tfmpload.tf.crossing import Crossing, Element
 from tfmpload.tf.passes import Pass
 from tfmpload.tf.trackable import LoaderState
 
@@ -59,6 +61,7 @@ def make_dataset(
     del options["source"], options["output_signature"]
     loader = _loader(source, options)
     interrupt.watch()
+    garbage.watch()
     try:
         return _dataset(loader, output_signature)
     except BaseException:
@@ -81,19 +84,17 @@ def _loader(source: Any, options: dict[str, Any]) -> Loader:
 
 
 def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
-    plan = loader._progress.plan
+    port = port_of(loader)
     if output_signature is None:
-        contract = signature.inferred(loader)
+        spec = port.infer_spec()
     else:
-        contract = signature.declared(loader, output_signature)
-    spec = signature.element_spec(contract)
-    loader._feed.require(contract)
-    loader._feed.start(plan, loader._progress.start, loads=False)
+        port.declare_spec(spec := signature.declared(output_signature))
+    port.start_workers()
 
-    batches = _batches(loader, contract, spec)
+    batches = _batches(loader, spec)
     # Keras needs a known length, or a short first epoch caps all later ones. This reports one
     # and, unlike assert_cardinality, allows the short pass that follows a restore.
-    nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
+    nothing = tf.data.Dataset.from_generator(tuple, output_signature=batches.element_spec)
     dataset = batches.concatenate(nothing.repeat()).take(len(loader))
 
     options = tf.data.Options()
@@ -103,7 +104,7 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     # On busy cores the autotuner's thread can miss its call to stop. Closing the iterator then
     # waits until that thread wakes by itself, which takes up to as long again as the epoch.
     options.autotune.enabled = False
-    if plan.order.shard_count > 1:
+    if port.is_sharded:
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     dataset = dataset.with_options(options)
     dataset.loader = loader
@@ -111,31 +112,28 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     return dataset
 
 
-def _batches(loader: Loader, contract: Contract, spec: Any) -> tf.data.Dataset:
+def _batches(loader: Loader, spec: Spec) -> tf.data.Dataset:
+    if (port := port_of(loader)).counter is None:
+        port.count_with(StampCounter())
+    crossing = Crossing(port, spec, cast(StampCounter, port.counter))
     # Some versions of TensorFlow never let go of a generator. The dataset owns the loader.
-    reference, grouping = weakref.ref(loader), groups.grouping(loader, contract)
-    has_text = any(leaf.dtype == TEXT for leaf in contract.batch.leaves)
+    reference = weakref.ref(loader)
 
-    def one_epoch() -> Iterator[Any]:
+    def one_epoch() -> Iterator[Element]:
         if (owned := reference()) is None:
             raise Error("The dataset from make_dataset is gone. Keep it for as long as it is read.")
-        _check_is_current(owned, contract)
-        batches = iter(owned) if grouping.most == 1 else groups.one_epoch(owned, grouping.most)
-        for batch in batches:
-            _check_is_current(owned, contract)
-            yield text.encoded(batch) if has_text else batch
-            del batch  # Its slot may be needed for the next one.
+        _check_is_current(port_of(owned).spec, spec)
+        for delivery in port_of(owned).deliveries(MOST_BATCHES):
+            _check_is_current(delivery.group.spec, spec)
+            yield from crossing.elements(delivery)
+            del delivery  # Its slot may be needed for the next one.
 
-    if grouping.most == 1:
-        return stages.quick_to_open(stages.generated(lambda: Pass(one_epoch), spec))
-    grouped = stages.generated(lambda: Pass(one_epoch), groups.spec_of(spec))
-    return groups.stamps_of(loader).ungrouped(grouped, grouping.copies)
+    return crossing.dataset(lambda: Pass(one_epoch))
 
 
-def _check_is_current(loader: Loader, contract: Contract) -> None:
+def _check_is_current(current: Spec | None, own: Spec) -> None:
     """`from_generator` would silently cast the batches of another signature."""
-    current = loader._feed.stream.contract
-    if current is not None and current.batch != contract.batch:
+    if current != own:
         raise Error(
             "make_dataset has since been called on this dataset's Loader with another "
             "output_signature. Read the newer dataset, or give each a Loader of its own."

@@ -2,7 +2,7 @@
 
 An abandoned iterator in a reference cycle, as after an exception in `fit`, may still be
 prefetching. Its destructor waits for that to end. If the collector happens to run it on the
-thread that is fetching the batch, or on the buffer's, it waits for ever.
+thread that is fetching the batch, or on a dispatcher's, it waits for ever.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import gc
 import threading
 from typing import Any
 
-from tfmpload.executor.buffer import is_buffer_thread
+from tfmpload import effects
+from tfmpload.executor.dispatcher import is_dispatcher_thread
 
 _MAIN = threading.main_thread().ident
 _ITERATORS = ("OwnedIterator", "OwnedMultiDeviceIterator")
@@ -25,7 +26,7 @@ def _spare_iterators(phase: str, info: dict[str, int]) -> None:
     """They stay garbage, for a collection on another thread."""
     if phase == "start":
         ident = _thread.get_ident()
-        if ident != _MAIN and (ident in fetching_threads or is_buffer_thread()):
+        if ident != _MAIN and (ident in fetching_threads or is_dispatcher_thread()):
             for generation in range(info["generation"] + 1):
                 found = gc.get_objects(generation)
                 _spared.extend(each for each in found if type(each).__name__ in _ITERATORS)
@@ -35,4 +36,5 @@ def _spare_iterators(phase: str, info: dict[str, int]) -> None:
         _thread.start_new_thread(held.clear, ())
 
 
-gc.callbacks.append(_spare_iterators)
+def watch() -> None:
+    effects.around_garbage_collection(_spare_iterators)

@@ -16,7 +16,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tfmpload.executor.buffer import interrupt_waiting
+from tfmpload import effects
+from tfmpload.executor.dispatcher import interrupt_waiting
 
 _LOOK_SECONDS = 0.1
 _LOOKS = 50
@@ -25,21 +26,22 @@ _LOOKS = 50
 class _Watcher:
     def __init__(self) -> None:
         self.pid = os.getpid()
+        effects.fill_standard_descriptors()
         self._heard, self._wakeup = os.pipe()
         os.set_blocking(self._wakeup, False)
         self._forward_to: tuple[int, int] | None = None  # A descriptor, and its file's inode.
         threading.Thread(target=self._listen, name="tfmpload-interrupt", daemon=True).start()
 
     def install(self) -> None:
-        previous = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        previous = effects.swap_wakeup_descriptor(self._wakeup)
         if previous != self._wakeup:  # An event loop may be listening too.
             self._forward_to = None
             with contextlib.suppress(OSError):
                 self._forward_to = previous, os.fstat(previous).st_ino
 
     def uninstall(self) -> None:
-        if (previous := signal.set_wakeup_fd(-1)) != self._wakeup:
-            signal.set_wakeup_fd(previous)
+        if (previous := effects.swap_wakeup_descriptor(-1)) != self._wakeup:
+            effects.swap_wakeup_descriptor(previous)
 
     def _listen(self) -> None:
         while numbers := os.read(self._heard, 64):
@@ -71,13 +73,10 @@ def _errors_named_like_the_interrupt() -> Iterator[None]:
     """
     classes = [tf.errors.UnknownError]
     classes += [c for c in Exception.__subclasses__() if c.__qualname__ == "_NotOkStatusException"]
-    for each in classes:
-        each.__name__ = "KeyboardInterrupt"
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as stack:
         for each in classes:
-            each.__name__ = each.__qualname__
+            stack.enter_context(effects.attribute_replaced(each, "__name__", "KeyboardInterrupt"))
+        yield
 
 
 def _main_thread_place() -> object:
@@ -92,6 +91,8 @@ def watch() -> None:
     """Only the main thread can set this up; on any other it does nothing."""
     global _watcher
     if os.name == "posix" and threading.current_thread() is threading.main_thread():
+        if _watcher is None:
+            effects.at_fork(after_in_child=_in_forked_child)
         if _watcher is None or _watcher.pid != os.getpid():
             _watcher = _Watcher()
         _watcher.install()
@@ -101,7 +102,3 @@ def _in_forked_child() -> None:
     if _watcher is not None:  # The child's signals are not the parent's.
         with contextlib.suppress(ValueError, OSError):
             _watcher.uninstall()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_forked_child)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tfmpload import effects
 from tfmpload.errors import Error
-from tfmpload.executor.buffer import close_all
+from tfmpload.executor.dispatcher import stop_all
 from tfmpload.tf import garbage
 
 _QUIET_SECONDS = 0.25
@@ -68,11 +68,13 @@ class Pass:
             _activity.calls.discard(self)
 
 
-@atexit.register
 def _let_prefetching_end() -> None:
     # Python kills a thread that calls it during finalization, and TensorFlow then waits for that
     # thread for ever. So a prefetch buffer must fill up first: with batches, or else with errors.
     _activity.wait_for_quiet()
     _activity.is_over = True
-    close_all()
+    stop_all()
     _activity.wait_for_quiet()
+
+
+effects.at_exit(_let_prefetching_end)

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-import tensorflow as tf
 
 from tfmpload.errors import Error
 from tfmpload.samples.arrays import TEXT, Array
 
 
-def encoded(batch: Any) -> Any:
+def encoded(array: Array) -> Array:
     """TensorFlow's own encoding fails on a file name that is not UTF-8, and doesn't say which."""
-    return tf.nest.map_structure(_encoded_leaf, batch)
-
-
-def _encoded_leaf(array: Array) -> Array:
-    if array.dtype != TEXT:
-        return array
     try:
         values = [
             value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value

@@ -8,36 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmpload.cursor import Bookmark
 from tfmpload.errors import StatusError
-from tfmpload.loader import Loader
-from tfmpload.status import Status
-
-
-class Bookmark:
-    """The position of a consumer that the loader's reader runs ahead of.
-
-    It begins where the loader's next pass does.
-    """
-
-    def __init__(self, loader: Loader) -> None:
-        self.loader = loader
-        self.position = loader._progress.start
-        self._generation = loader._progress.generation
-
-    @property
-    def is_current(self) -> bool:
-        """False once anything has set the loader's position."""
-        return self._generation == self.loader._progress.generation
-
-    def advance(self, batches: int) -> None:
-        self.position = self.loader._progress.plan.advance(self.position, batches)
-
-    def status(self) -> Status:
-        return self.loader._codec.encode(self.loader._progress.place(self.position))
-
-    def go_back(self) -> None:
-        """The loader's next pass will start here."""
-        self.loader._seek(self.loader._progress.place(self.position))
+from tfmpload.loader import Loader, port_of
 
 
 class LoaderState(tf.train.experimental.PythonState):  # type: ignore[misc]
@@ -58,7 +31,7 @@ class LoaderState(tf.train.experimental.PythonState):  # type: ignore[misc]
         """
         if (mark := self._bookmark()) is not None:  # An earlier pass was left, but not closed.
             mark.go_back()
-        mark = self._followed = Bookmark(self._loader)
+        mark = self._followed = port_of(self._loader).bookmark()
         try:
             for batch in batches:
                 if self._bookmark() is not mark:
@@ -67,6 +40,7 @@ class LoaderState(tf.train.experimental.PythonState):  # type: ignore[misc]
                 yield batch
         finally:
             if self._bookmark() is mark:
+                self._followed = None
                 mark.go_back()
 
     def serialize(self) -> str:

@@ -1,1 +1,1 @@
-"""The pool of processes on this machine, which share memory with the parent."""
+"""The backend that runs workers as processes on this machine."""

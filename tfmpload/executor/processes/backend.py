@@ -11,102 +11,153 @@ import sys
 import time
 import weakref
 from collections import deque
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from tfmpload import effects
 from tfmpload.errors import WorkerError
 from tfmpload.executor import resources
 from tfmpload.executor.arena import Arena
-from tfmpload.executor.payload import Payload
+from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
+from tfmpload.executor.processes.channel import BELL_BYTES
 from tfmpload.executor.processes.process import Launcher, Process
 from tfmpload.executor.protocol import (
+    REVIEW_SECONDS,
     Activity,
     Backend,
     Died,
     Event,
     Failed,
+    Finished,
     Message,
+    Progressed,
     Ready,
-    Replied,
     Slot,
     Task,
 )
-from tfmpload.executor.shared_memory import write_parcel
+from tfmpload.executor.shared_memory import write_payload
+from tfmpload.samples.arrays import unpinned
 
 _GRACE_SECONDS = 0.3
 _FIRST_SPILL_BYTES = 16 << 20
 _WAY_OUT = "Pass num_workers=0 to load in this process."
 
-_fitted: weakref.WeakSet[ProcessBackend] = weakref.WeakSet()  # Pools that choose their own size.
+_fitted: weakref.WeakSet[ProcessBackend] = weakref.WeakSet()  # Those that choose their own size.
+
+
+class _Version(NamedTuple):
+    """A version of the job. The first is in a file of its own, and later ones in a slot."""
+
+    number: int = 0
+    slot: Slot | None = None
+    extents: list[Extent] | None = None
+
+
+@dataclass
+class _Worker:
+    process: Process
+    # What the messages that it has not finished refer to, and what must therefore stay reserved.
+    spills: dict[int, Slot | None] = field(default_factory=dict)  # By the task's id.
+    messages: dict[int, tuple[Message, _Version]] = field(default_factory=dict)  # By the last one.
 
 
 class ProcessBackend(Backend):
-    has_slots = True
+    """The parent sleeps until its bell rings, or until a worker's socket closes.
 
-    def __init__(self, parcel: Payload, threads: int) -> None:
+    A worker rings at the end of a message. See `worker._Outbox`.
+    """
+
+    shares_memory = True
+
+    def __init__(self, job: Payload, threads: int) -> None:
         _check_system()
         try:
-            self._parcel = write_parcel(parcel)
+            effects.fill_standard_descriptors()
+            self._job_file = write_payload(job)
             self._arena = Arena()
+            self._bell, self._bell_pull = socket.socketpair()
         except OSError as error:
-            raise WorkerError(f"Workers need shared memory: {error}. {_WAY_OUT}") from error
-        self._launcher = Launcher(self._parcel, self._arena.descriptor, threads)
-        self._processes: dict[int, Process] = {}
-        self._ids = itertools.count()
-        self._bell, self._bell_pull = socket.socketpair()
+            raise WorkerError(
+                f"Workers need shared memory for {job.nbytes / 1e6:.1f} MB of code and data: "
+                f"{error}. Check the limits that `ulimit -a` shows. {_WAY_OUT}"
+            ) from error
         self._bell_pull.setblocking(False)
+        shared = self._job_file, self._arena.descriptor, self._bell_pull.fileno()
+        self._launcher = Launcher(shared, threads)
+        self._workers: dict[int, _Worker] = {}
+        self._by_descriptor: dict[int, int] = {}
+        self._poll = select.poll()
+        self._poll.register(self._bell, select.POLLIN)
+        self._next_sweep = 0.0
+        self._ids = itertools.count(1)  # The consumer rings as 0.
+        self._version = _Version()
         self._most_workers = resources.most_workers()
         self._memory_share = resources.total_memory() // 2
-        # For each task that returns its arrays: the slot for them, and its number of rows.
-        self._spills: dict[int, dict[int, tuple[Slot | None, int]]] = {}
-        self._spilled_per_row: deque[float] = deque(maxlen=32)
+        self._result_bytes_per_row: deque[float] = deque(maxlen=32)
 
     def add(self) -> int:
         worker = next(self._ids)
-        self._processes[worker] = Process(self._launcher)
-        self._spills[worker] = {}
+        self._workers[worker] = _Worker(process := Process(self._launcher, worker))
+        self._by_descriptor[process.channel.socket.fileno()] = worker
+        self._watch(process)
         return worker
 
     def remove(self, worker: int) -> None:
-        self._processes.pop(worker).kill()
-        del self._spills[worker]
+        process = self._workers[worker].process
+        self._poll.unregister(process.channel.socket)
+        del self._by_descriptor[process.channel.socket.fileno()]
+        process.kill()
+        del self._workers[worker]  # Only now may its slots be reused.
 
     def send(self, worker: int, message: Message) -> None:
-        regions = [None if task.in_place else self._spill(worker, task) for task in message.tasks]
-        self._processes[worker].channel.send((message, regions))
+        state, version = self._workers[worker], self._version
+        spills = {task.id: self._spill(task) for task in message.tasks if not task.in_place}
+        state.spills.update(spills)
+        state.messages[message.tasks[-1].id] = message, version
+        regions = [(slot := spills.get(task.id)) and slot.address for task in message.tasks]
+        place = version.number, version.slot and version.slot.address, version.extents
+        state.process.channel.send((message, regions, place))
+        self._watch(state.process)
 
     def wait(self, timeout: float | None) -> list[Event]:
-        poll, workers = select.poll(), {}
-        poll.register(self._bell, select.POLLIN)
-        for worker, process in self._processes.items():
-            channel = process.channel
-            workers[channel.socket.fileno()] = worker
-            poll.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
-        events: list[Event] = []
-        for descriptor, _ in poll.poll(None if timeout is None else timeout * 1000):
-            if descriptor in workers:
-                events += self._hear(workers[descriptor])
+        heard = set()
+        for descriptor, _ in self._poll.poll(None if timeout is None else timeout * 1000):
+            if descriptor in self._by_descriptor:
+                heard.add(self._by_descriptor[descriptor])
             else:
-                self._bell.recv(1 << 12)
-        return events
+                rings = self._bell.recv(BELL_BYTES << 10)
+                for start in range(0, len(rings), BELL_BYTES):
+                    heard.add(int.from_bytes(rings[start : start + BELL_BYTES], "little"))
+        if (now := time.monotonic()) >= self._next_sweep:
+            self._next_sweep = now + REVIEW_SECONDS
+            heard.update(self._workers)
+        return [
+            event for worker in heard if worker in self._workers for event in self._hear(worker)
+        ]
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):  # It is ringing already, or closed.
-            self._bell_pull.send(b"!")
+            self._bell_pull.send(bytes(BELL_BYTES))
 
-    def allocate(self, nbytes: int) -> Slot:
+    def allocate(self, nbytes: int) -> Slot | None:
         return self._arena.allocate(nbytes)
 
-    def expect(self, entries: int) -> None:
-        self._arena.window = entries
+    def keep_spare(self, nbytes: int) -> None:
+        self._arena.keep_spare(nbytes)
+
+    def update(self, job: Payload) -> bool:
+        if (slot := self._arena.allocate(job.nbytes)) is not None:
+            self._version = _Version(self._version.number + 1, slot, job.write_to(slot.memory))
+        return slot is not None
 
     def activities(self, worker: int) -> list[Activity]:
-        return self._processes[worker].activities()
+        return self._workers[worker].process.activities()
 
     def stack(self, worker: int) -> str:
-        return self._processes[worker].stack()
+        return self._workers[worker].process.stack()
 
     def private_bytes(self, worker: int) -> int:
-        return resources.private_bytes(self._processes[worker].pid)
+        return resources.private_bytes(self._workers[worker].process.pid)
 
     def fitting_count(self, worker_bytes: int) -> int:
         # Training and validation take turns on the CPUs, but hold their memory all the time.
@@ -115,53 +166,70 @@ class ProcessBackend(Backend):
         return max(1, min(self._most_workers, share // max(worker_bytes, 1)))
 
     def pid(self, worker: int) -> int | None:
-        process = self._processes.get(worker)
-        return process.pid if process else None
+        state = self._workers.get(worker)
+        return state.process.pid if state else None
 
     def close(self) -> None:
         _fitted.discard(self)
-        processes, self._processes = list(self._processes.values()), {}
+        processes = [state.process for state in self._workers.values()]
         for process in processes:
             process.dismiss()
         deadline = time.monotonic() + _GRACE_SECONDS
         for process in processes:
             process.has_ended(deadline - time.monotonic())
             process.kill()
-        self._spills.clear()
+        self._workers, self._version = {}, _Version()
         self._arena.close()
         self._bell.close()
         self._bell_pull.close()
-        os.close(self._parcel)
+        os.close(self._job_file)
 
-    def _spill(self, worker: int, task: Task) -> Any:
-        """A slot for the task's result, with room to spare: unwritten pages cost nothing."""
-        rows, seen = len(task.rows), self._spilled_per_row
-        nbytes = int(1.5 * rows * max(seen)) if seen else _FIRST_SPILL_BYTES
-        slot = self._arena.allocate(1 << nbytes.bit_length()) if nbytes else None
-        self._spills[worker][task.id] = slot, rows
-        return slot and slot.region
+    def _watch(self, process: Process) -> None:
+        channel = process.channel
+        self._poll.register(channel.socket, select.POLLHUP | bool(channel.unsent) * select.POLLOUT)
+
+    def _spill(self, task: Task) -> Slot | None:
+        """A slot for the task's results, with room to spare: unwritten pages cost nothing."""
+        seen = self._result_bytes_per_row
+        nbytes = int(1.5 * len(task.rows) * max(seen)) if seen else _FIRST_SPILL_BYTES
+        return self._arena.allocate(1 << nbytes.bit_length()) if nbytes >= LARGE_BYTES else None
 
     def _hear(self, worker: int) -> list[Event]:
-        process = self._processes[worker]
-        process.channel.flush()
-        messages = process.channel.receive()
-        if messages is None:
-            return [Died(worker, *process.cause_of_death())]
+        state = self._workers[worker]
+        channel = state.process.channel
+        if channel.unsent:
+            channel.flush()
+            self._watch(state.process)
+        results: list[tuple[int, int, Any]] = []
         events: list[Event] = []
-        for kind, *parts in messages:
-            if kind == "replied":
-                results = [(task, self._decode(worker, task, result)) for task, result in parts[0]]
-                events.append(Replied(worker, results, *parts[1:]))
-            else:
-                events.append(Ready(worker) if kind == "ready" else Failed(worker, *parts))
-        return events
+        while (frames := channel.receive()) is not None:
+            for kind, *parts in frames:
+                if kind == "result":
+                    results.append(self._result(state, *parts))
+                elif kind == "finished":
+                    for task in state.messages.pop(parts[0])[0].tasks:
+                        state.spills.pop(task.id, None)
+                    events.append(Finished(worker, *parts))
+                else:
+                    events.append(Ready(worker) if kind == "ready" else Failed(worker, *parts))
+            if not channel.has_more:
+                break
+        else:
+            events.append(Died(worker, *state.process.cause_of_death()))
+        return [Progressed(worker, results), *events] if results else events
 
-    def _decode(self, worker: int, task: int, encoded: Any) -> Any:
-        slot, rows = self._spills[worker].pop(task, (None, 0))
-        result = encoded.decode(slot and slot.memory)
-        if rows and result is not None:
-            self._spilled_per_row.append(encoded.wanted_bytes / rows)
-        return result
+    def _result(
+        self, state: _Worker, task: int, count: int, parts: Any, extents: Any
+    ) -> tuple[int, int, Any]:
+        if extents is not None:
+            spill, nbytes = state.spills[task], extents[-1][1] - extents[0][0]
+            assert spill is not None
+            parts = [unpinned(spill.memory[start:end], nbytes) for start, end in extents]
+        if parts is None:
+            return task, count, None
+        if task in state.spills:
+            self._result_bytes_per_row.append(Payload(parts).nbytes / count)
+        return task, count, Payload(parts).open()
 
 
 def _check_system() -> None:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmpload.errors import WorkerError
-from tfmpload.executor import forks
-from tfmpload.executor import heartbeat as beacon
+from tfmpload.executor import forks, heartbeat
 from tfmpload.executor.environment import worker_environment
 from tfmpload.executor.processes.channel import Channel
 from tfmpload.executor.protocol import Activity
@@ -39,8 +38,8 @@ _OWN_GROUP: dict[str, Any] = (
 class Launcher:
     """Starts workers in the surroundings that the parent had at first, so that all are alike."""
 
-    def __init__(self, parcel: int, arena: int, threads: int) -> None:
-        self.shared, self.threads = (parcel, arena), threads
+    def __init__(self, shared: tuple[int, ...], threads: int) -> None:
+        self.shared, self.threads = shared, threads  # The descriptors that all workers get.
         self.environment = {**os.environ, **worker_environment()}
         self.folder = os.getcwd()
         # The package may have been found through an import hook, or in another directory.
@@ -49,7 +48,7 @@ class Launcher:
 
 
 class Process:
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, worker: int) -> None:
         self._threads = launcher.threads
         try:
             with forks.lock, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -59,11 +58,11 @@ class Process:
                 lifeline, held_end = os.pipe()
                 theirs.callback(os.close, lifeline)
                 ours.callback(os.close, held_end)
-                self._notes = nameless_file("beacon")
-                ours.callback(os.close, self._notes)
-                os.write(self._notes, bytes(beacon.size(launcher.threads)))
-                descriptors = (other.fileno(), lifeline, self._notes, *launcher.shared)
-                self._process = _spawn(launcher, descriptors)
+                self._heartbeat = nameless_file("heartbeat")
+                ours.callback(os.close, self._heartbeat)
+                os.write(self._heartbeat, bytes(heartbeat.size(launcher.threads)))
+                descriptors = (other.fileno(), lifeline, self._heartbeat, *launcher.shared)
+                self._process = _spawn(launcher, descriptors, worker)
                 self._descriptors = ours.pop_all()
                 forks.inheritances.add(self)
         except OSError as error:
@@ -73,10 +72,10 @@ class Process:
             ) from error
         self.pid = self._process.pid
         self.channel = Channel(mine)
-        self._stacks = beacon.Stacks(self._notes, launcher.threads)
+        self._stacks = heartbeat.Stacks(self._heartbeat, launcher.threads)
 
     def activities(self) -> list[Activity]:
-        return beacon.read(self._notes, self._threads)
+        return heartbeat.read(self._heartbeat, self._threads)
 
     def stack(self) -> str:
         return self._stacks.read(self.pid if self._process.poll() is None else None)
@@ -114,8 +113,10 @@ class Process:
         self._process.returncode = 0  # It is not the forked child's to wait for.
 
 
-def _spawn(launcher: Launcher, descriptors: tuple[int, ...]) -> subprocess.Popen[bytes]:
-    arguments = json.dumps([launcher.path, launcher.argv, [*descriptors, launcher.threads]])
+def _spawn(
+    launcher: Launcher, descriptors: tuple[int, ...], worker: int
+) -> subprocess.Popen[bytes]:
+    arguments = json.dumps([launcher.path, launcher.argv, [descriptors, worker, launcher.threads]])
     return subprocess.Popen(
         [sys.executable, "-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, arguments],
         stdin=subprocess.DEVNULL,

@@ -2,81 +2,90 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import queue
+import select
 import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from time import monotonic
 from typing import Any
 
-from tfmpload.executor import heartbeat as beacon
-from tfmpload.executor.context import Lanes
-from tfmpload.executor.processes.channel import Channel, Encoded, encode
+from tfmpload.executor import heartbeat
+from tfmpload.executor.context import Contexts
+from tfmpload.executor.failure import end_forked_child
+from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
+from tfmpload.executor.processes.channel import BELL_BYTES, Channel
 from tfmpload.executor.protocol import Job, Message, Region
-from tfmpload.executor.shared_memory import Segments, read_parcel
+from tfmpload.executor.shared_memory import Segments, copy_on_write, read_payload
 from tfmpload.samples import draws
 
 _NICENESS = 5
-_COURIER_SECONDS = 0.05
 
 
 class _Outbox:
-    """Sends a message's results together, unless a slow row holds up the ones before it."""
+    """Writes each result to the socket at once, but wakes the parent only at a message's end.
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    The parent also reads the socket of a worker that stays silent. So a slow row holds back no
+    earlier result, even while it holds the GIL. All threads of the worker send through this.
+    """
+
+    def __init__(self, channel: Channel, bell: int, worker: int) -> None:
+        self._channel, self._bell = channel, bell
+        self._id = worker.to_bytes(BELL_BYTES, "little")
         self._lock = threading.Lock()
-        self._results: dict[int, list[tuple[int, Encoded]]] = {}
-        self._has_mail = threading.Event()
-        threading.Thread(target=self._courier, name="tfmpload-courier", daemon=True).start()
+        self._writable = select.poll()
+        self._writable.register(channel.socket, select.POLLOUT)
 
-    def hold(self, message: int, task: int, result: Encoded) -> None:
+    def send(self, *frame: Any) -> None:
         with self._lock:
-            self._results.setdefault(message, []).append((task, result))
-        if not self._has_mail.is_set():
-            self._has_mail.set()
+            self._channel.send(frame)
+            while self._channel.unsent:  # The socket is full.
+                self._ring()
+                self._writable.poll()
+                self._channel.flush()
 
-    def finish(self, message: int, task: int, result: Encoded, seconds: float) -> None:
-        with self._lock:
-            self._send([*self._results.pop(message, ()), (task, result)], seconds)
+    def announce(self, *frame: Any) -> None:
+        self.send(*frame)
+        self._ring()
 
-    def _send(self, results: list[tuple[int, Encoded]], seconds: float | None) -> None:
-        self._channel.send(("replied", results, seconds, "tensorflow" in sys.modules))
-
-    def _courier(self) -> None:
-        while self._has_mail.wait():
-            time.sleep(_COURIER_SECONDS)
-            self._has_mail.clear()
-            with self._lock:
-                while self._results:
-                    self._send(self._results.popitem()[1], None)
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):  # The parent has been woken already, or is gone.
+            os.write(self._bell, self._id)
 
 
 class _Worker:
-    def __init__(self, job: Job, channel: Channel, arena: int, notes: int, threads: int) -> None:
-        self._lanes = Lanes(notes, threads, Segments(arena))
-        self._job = job
+    def __init__(self, outbox: _Outbox, contexts: Contexts) -> None:
+        self._outbox, self._contexts = outbox, contexts
         self.is_dismissed = False
-        self._outbox = _Outbox(channel)
 
-    def run(self, message: Message, spills: list[Region | None]) -> None:
-        lane, started = self._lanes.own(), monotonic()
-        lane.deadline, lane.is_exempt = message.deadline, not message.queued
-        first, last = message.tasks[0], message.tasks[-1]
+    def run(self, job: Job, message: Message, spills: list[Region | None]) -> None:
+        """`spills` has a slot for each task whose results may be too large for the socket."""
+        context, started, send = self._contexts.own(), monotonic(), self._outbox.send
+        context.deadline, context.ignores_deadline_once = message.deadline, not message.queued
         for task, spill in zip(message.tasks, spills, strict=True):
-            result = self._job.run(task, lane)
-            encoded = encode(result, None if spill is None else lane.view(spill))
-            if task is last:
-                lane.rest()
-                self._outbox.finish(first.id, task.id, encoded, monotonic() - started)
-            else:
-                self._outbox.hold(first.id, task.id, encoded)
-        lane.clear()
+            used = 0
+            for count, result in job.run(task, context):
+                context.rest()
+                if result is None:
+                    send("result", task.id, count, None, None)
+                    continue
+                payload = Payload.of_result(result)
+                is_large = len(payload.parts) > 1 or len(payload.parts[0]) >= LARGE_BYTES
+                if is_large and spill and payload.extents(used)[-1][1] <= spill[3]:
+                    extents = payload.write_to(context.view(spill), used)
+                    send("result", task.id, count, None, extents)
+                    used = extents[-1][1]
+                else:
+                    send("result", task.id, count, payload.parts, None)
+        context.rest()
+        seconds = monotonic() - started
+        self._outbox.announce("finished", task.id, seconds, "tensorflow" in sys.modules)
+        context.clear()
 
     def serve(self, inbox: queue.SimpleQueue[Any]) -> None:
         try:
@@ -88,37 +97,57 @@ class _Worker:
                 os._exit(1)
 
 
-def main(connection: int, lifeline: int, notes: int, parcel: int, arena: int, threads: int) -> None:
-    for descriptor in (connection, lifeline, notes, parcel, arena):
+def main(descriptors: list[int], worker_id: int, threads: int) -> None:
+    for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
+    connection, lifeline, heartbeat_file, job_file, arena, bell = descriptors
     _die_with_parent(lifeline)
     for stop in (signal.SIGTTIN, signal.SIGTTOU):  # To a terminal, this is a background job.
         signal.signal(stop, signal.SIG_IGN)
-    beacon.offer_stack(notes)
+    heartbeat.offer_stack(heartbeat_file)
     channel = Channel(socket.socket(fileno=connection))
+    outbox = _Outbox(channel, bell, worker_id)
     # A child that `load` forks must not hide this process's death by keeping the socket open.
     os.register_at_fork(after_in_child=channel.socket.close)
-    draws.dedicate_process(one_lane=threads == 1)
-    try:
-        job: Job = read_parcel(parcel).open()
-        job.setup()
-    except BaseException:
-        channel.send(("failed", traceback.format_exc()))
-        return
+    _let_trackers_outlive_the_group()
+    draws.dedicate_process(has_one_thread=threads == 1)
+    job, version = _started(read_payload(job_file), outbox), 0
     # The trainer's threads wake often and briefly, and must not queue behind a busy worker.
     os.nice(_NICENESS)
-    worker = _Worker(job, channel, arena, notes, threads)
+    worker = _Worker(outbox, Contexts(heartbeat_file, threads, Segments(arena)))
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for _ in range(threads if threads > 1 else 0):
         threading.Thread(target=worker.serve, args=(inbox,), daemon=True).start()
-    channel.send(("ready",))
-    while (messages := channel.receive()) is not None:
-        for message in messages:
+    outbox.announce("ready")
+    while (frames := channel.receive()) is not None:
+        for message, spills, (number, *place) in frames:
+            if number != version:
+                job, version = _started(_version_at(arena, *place), outbox), number
             if threads > 1:
-                inbox.put(message)
+                inbox.put((job, message, spills))
             else:
-                worker.run(*message)
+                worker.run(job, message, spills)
     worker.is_dismissed = True
+
+
+def _started(payload: Payload, outbox: _Outbox) -> Job:
+    pid = os.getpid()
+    try:
+        job: Job = payload.open()
+        job.setup()
+    except BaseException as error:
+        if os.getpid() != pid:
+            end_forked_child(error)
+        outbox.announce("failed", traceback.format_exc())
+        sys.exit()
+    if os.getpid() != pid:
+        end_forked_child()
+    return job
+
+
+def _version_at(arena: int, region: Region, extents: list[Extent]) -> Payload:
+    start, _, offset, size = region
+    return Payload.lying_in(copy_on_write(arena, start + offset, size), extents)
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -134,3 +163,24 @@ def _die_with_parent(lifeline: int) -> None:
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="tfmpload-lifeline", daemon=True).start()
+
+
+def _let_trackers_outlive_the_group() -> None:
+    """Has the resource trackers of multiprocessing and joblib start in a session of their own.
+
+    A tracker removes a pool's files from /dev/shm once the pool's owner is gone, and then exits.
+    In this process group it would be killed together with that owner.
+    """
+    from multiprocessing import util
+
+    if (spawn := getattr(util, "spawnv_passfds", None)) is None:
+        return
+    # To the user, a worker's end is no leak that a warning should report.
+    prelude = "import os, warnings; os.setsid(); warnings.simplefilter('ignore'); "
+
+    def spawn_apart(path: Any, arguments: list[Any], descriptors: Any) -> Any:
+        if "resource_tracker import main" in str(arguments[-1]):
+            arguments = [*arguments[:-1], prelude + arguments[-1]]
+        return spawn(path, arguments, descriptors)
+
+    vars(util)["spawnv_passfds"] = spawn_apart

@@ -1,4 +1,4 @@
-"""What runs on the cluster: the workers, and on each node a lookout that reads their beacons."""
+"""What runs on the cluster: the workers, and on each node a lookout that reads their heartbeats."""
 
 from __future__ import annotations
 
@@ -13,27 +13,21 @@ import traceback
 from time import monotonic
 from typing import Any, NamedTuple
 
-import cloudpickle
-import numpy as np
 import psutil
 
-from tfmpload.executor import heartbeat as beacon
-from tfmpload.executor import resources
-from tfmpload.executor.context import Lanes
+from tfmpload.executor import heartbeat, resources
+from tfmpload.executor.context import Contexts
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Activity, Job, Task
 from tfmpload.samples import draws
-from tfmpload.samples.arrays import Array
 
 _COPIED_BELOW_BYTES = 64 << 20
-_APART_FROM_BYTES = 1 << 14
 
 
 class Reply(NamedTuple):
-    """A pickled result. Its large arrays stand apart, for the object store to take as they are."""
+    """The answer to one task."""
 
-    data: bytes
-    buffers: list[Array]
+    results: list[tuple[int, Payload]]  # The object store takes their large parts as they are.
     seconds: float
     clock: float
     private_bytes: int
@@ -53,51 +47,42 @@ class Worker:
         with contextlib.suppress(ValueError):  # Samples are loaded on another thread.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def open_beacon(self) -> tuple[int, str]:
-        """Its process id and the beacon's path, for `Lookout.adopt`."""
-        notes, path = tempfile.mkstemp(prefix="tfmpload-beacon-")
-        os.write(notes, bytes(beacon.size(self._threads)))
+    def open_heartbeat(self) -> tuple[int, str]:
+        """Its process id and the heartbeat's path, for `Lookout.adopt`."""
+        notes, path = tempfile.mkstemp(prefix="tfmpload-heartbeat-")
+        os.write(notes, bytes(heartbeat.size(self._threads)))
         faulthandler.disable()  # Ray has it on, for one thread and into its own logs.
-        beacon.offer_stack(notes)
-        self._lanes = Lanes(notes, self._threads)
+        heartbeat.offer_stack(notes)
+        self._contexts = Contexts(notes, self._threads)
         return os.getpid(), path
 
     def start(
-        self, pid: int, parts: list[Array], path: list[str], folder: str | None
+        self, pid: int, job: Payload, path: list[str], folder: str | None
     ) -> tuple[int, float] | str:
         """Its process id and clock, or a traceback. `pid` comes from the lookout, once it looks."""
         sys.path += [entry for entry in path if entry not in sys.path]
         if folder is not None and os.path.isdir(folder):
             os.chdir(folder)
-        draws.dedicate_process(one_lane=self._threads == 1)
-        if sum(part.nbytes for part in parts) < _COPIED_BELOW_BYTES:
-            parts = [part.copy() for part in parts]  # The object store is read-only.
-        data, *buffers = (part.data for part in parts)
+        draws.dedicate_process(has_one_thread=self._threads == 1)
+        if job.nbytes < _COPIED_BELOW_BYTES:
+            job = job.copy()  # The object store is read-only.
         try:
-            self._job: Job = Payload(data, buffers).open()
+            self._job: Job = job.open()
             self._job.setup()
         except BaseException:
             return traceback.format_exc()
         return pid, monotonic()
 
-    def run(self, pickled_task: bytes, deadline: float, is_exempt: bool) -> Reply:
+    def run(self, pickled_task: bytes, deadline: float, is_first: bool) -> Reply:
         task: Task = pickle.loads(pickled_task)
-        lane, started = self._lanes.own(), monotonic()
-        lane.deadline, lane.is_exempt = deadline, is_exempt
-        buffers: list[Array] = []
-
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _APART_FROM_BYTES:
-                return True
-            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
-            return False
-
+        context, started = self._contexts.own(), monotonic()
+        context.deadline, context.ignores_deadline_once = deadline, is_first
         try:
-            data = cloudpickle.dumps(self._job.run(task, lane), 5, buffer_callback=stays_inside)
+            results = [(n, Payload.of_result(each)) for n, each in self._job.run(task, context)]
         finally:
-            lane.clear()
+            context.clear()
         now, memory = monotonic(), resources.private_bytes(os.getpid())
-        return Reply(data, buffers, now - started, now, memory, "tensorflow" in sys.modules)
+        return Reply(results, now - started, now, memory, "tensorflow" in sys.modules)
 
 
 class Lookout:
@@ -105,13 +90,13 @@ class Lookout:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._workers: dict[int, tuple[psutil.Process, int, beacon.Stacks]] = {}
+        self._workers: dict[int, tuple[psutil.Process, int, heartbeat.Stacks]] = {}
 
     def adopt(self, worker: int, opened: tuple[int, str]) -> int:
         pid, path = opened
         notes = os.open(path, os.O_RDONLY)
         os.unlink(path)
-        self._workers[worker] = psutil.Process(pid), notes, beacon.Stacks(notes, self._threads)
+        self._workers[worker] = psutil.Process(pid), notes, heartbeat.Stacks(notes, self._threads)
         return pid
 
     def forget(self, worker: int) -> None:
@@ -134,4 +119,4 @@ class Lookout:
         with contextlib.suppress(psutil.Error):
             status = process.status()
         clock = monotonic()
-        return Report(clock, beacon.read(notes, self._threads), status == psutil.STATUS_STOPPED)
+        return Report(clock, heartbeat.read(notes, self._threads), status == psutil.STATUS_STOPPED)

@@ -16,7 +16,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-import numpy as np
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -30,9 +29,10 @@ from tfmpload.executor.protocol import (
     Died,
     Event,
     Failed,
+    Finished,
     Message,
+    Progressed,
     Ready,
-    Replied,
 )
 from tfmpload.executor.ray import actors, cluster
 from tfmpload.executor.ray.landing import Landing
@@ -57,7 +57,7 @@ _IMPORT_HINT = (
 _Worker: Any = ray.remote(actors.Worker)
 _Lookout: Any = ray.remote(actors.Lookout)
 
-Hear = Callable[[Future[Any], float], Event | None]
+Hear = Callable[[Future[Any], float], list[Event]]
 
 
 @dataclass(eq=False)
@@ -80,12 +80,11 @@ class _Handle:
 class RayBackend(Backend):
     message_seconds = 0.15  # A call costs ten times what a message through a pipe does.
 
-    def __init__(self, parcel: Payload, threads: int) -> None:
+    def __init__(self, job: Payload, threads: int) -> None:
         cluster.connect()
         context = ray.get_runtime_context()
         self._job, self._home = context.get_job_id(), context.get_node_id()
-        parts = [np.frombuffer(part, np.uint8) for part in (parcel.data, *parcel.buffers)]
-        self._parcel: Any = ray.put(parts)
+        self._payload: Any = ray.put(job)
         folder = None if context.runtime_env.get("working_dir") else os.getcwd()
         self._surroundings = [*map(str, sys.path)], folder
         self._variables = worker_environment()
@@ -93,7 +92,7 @@ class RayBackend(Backend):
         self._handles: dict[int, _Handle] = {}
         self._nodes: dict[str, _Node] = {}
         self._ids = itertools.count()
-        self._news: queue.SimpleQueue[Callable[[], Event | None]] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[Callable[[], list[Event]]] = queue.SimpleQueue()
         self._census: tuple[float, dict[str, float]] = (-math.inf, {})
         self._landing = Landing(cluster.store_bytes(self._home) // 4)
 
@@ -103,8 +102,8 @@ class RayBackend(Backend):
         options = {"runtime_env": {"env_vars": self._variables}, "max_concurrency": self._threads}
         actor = _Worker.options(**_on(node.id), **options).remote(self._threads)
         self._handles[worker] = _Handle(actor, node, Ledger(self._threads))
-        pid = node.lookout.adopt.remote(worker, actor.open_beacon.remote())
-        started = actor.start.remote(pid, self._parcel, *self._surroundings)
+        pid = node.lookout.adopt.remote(worker, actor.open_heartbeat.remote())
+        started = actor.start.remote(pid, self._payload, *self._surroundings)
         self._follow(started, partial(self._hear, worker, None))
         return worker
 
@@ -119,27 +118,30 @@ class RayBackend(Backend):
         handle = self._handles[worker]
         deadline = handle.ledger.note_sent(message, monotonic())
         for task in message.tasks:
-            is_exempt = task is message.tasks[0] and not message.queued
-            reply = handle.actor.run.remote(pickle.dumps(task, 5), deadline, is_exempt)
+            is_first = task is message.tasks[0] and not message.queued
+            reply = handle.actor.run.remote(pickle.dumps(task, 5), deadline, is_first)
             self._follow(reply, partial(self._hear, worker, task.id))
 
     def wait(self, timeout: float | None) -> list[Event]:
         self._check_connection()
         self._ask_lookouts()
         try:
-            event = self._news.get(timeout=timeout)()
+            news = self._news.get(timeout=timeout)
         except queue.Empty:
             return []
-        return [] if event is None else [event]
+        return news()
 
     def wake(self) -> None:
-        self._news.put(lambda: None)
+        self._news.put(list)
 
     def allocate(self, nbytes: int) -> None:
         return None
 
-    def expect(self, entries: int) -> None:
-        self._landing.window = entries
+    def keep_spare(self, nbytes: int) -> None:
+        self._landing.keep_spare(nbytes)
+
+    def update(self, job: Payload) -> bool:
+        return False
 
     def activities(self, worker: int) -> list[Activity]:
         handle = self._handles[worker]
@@ -165,7 +167,7 @@ class RayBackend(Backend):
                 ray.kill(handle.actor)
             for node in self._nodes.values():
                 ray.kill(node.lookout)
-        self._handles, self._nodes, self._parcel = {}, {}, None
+        self._handles, self._nodes, self._payload = {}, {}, None
         self._news = queue.SimpleQueue()  # Unread replies hold on to the object store.
         self._landing.close()
 
@@ -200,24 +202,26 @@ class RayBackend(Backend):
             lambda done: news.put(partial(hear, done, monotonic()))
         )
 
-    def _hear(self, worker: int, task: int | None, done: Future[Any], at: float) -> Event | None:
+    def _hear(self, worker: int, task: int | None, done: Future[Any], at: float) -> list[Event]:
         if (handle := self._handles.get(worker)) is None:
-            return None
+            return []
         if (error := done.exception()) is not None:
-            return self._death(worker, error)
+            return [self._death(worker, error)]
         reply = done.result()
         if isinstance(reply, str):
             hint = _IMPORT_HINT if "ModuleNotFoundError" in reply else ""
-            return Failed(worker, reply + hint)
+            return [Failed(worker, reply + hint)]
         if task is None:
             handle.pid, clock = reply
             handle.ledger.compare_clocks(clock, at)
-            return Ready(worker)
+            return [Ready(worker)]
         handle.ledger.compare_clocks(reply.clock, at)
         handle.private_bytes = reply.private_bytes
-        result = pickle.loads(reply.data, buffers=self._landing.arrays(reply.buffers))
-        seconds = handle.ledger.note_answer(task, reply.seconds)
-        return Replied(worker, [(task, result)], seconds, reply.has_tensorflow)
+        results = [(task, count, self._landing.open(each)) for count, each in reply.results]
+        events: list[Event] = [Progressed(worker, results)]
+        if (seconds := handle.ledger.note_answer(task, reply.seconds)) is not None:
+            events.append(Finished(worker, task, seconds, reply.has_tensorflow))
+        return events
 
     def _death(self, worker: int, error: BaseException) -> Died:
         activities, stack = self._from_lookout("last_words", worker) or ([], "")
@@ -246,14 +250,15 @@ class RayBackend(Backend):
                 node.next_report = math.inf
                 self._follow(node.lookout.reports.remote(), partial(self._hear_lookout, node))
 
-    def _hear_lookout(self, node: _Node, done: Future[Any], at: float) -> None:
+    def _hear_lookout(self, node: _Node, done: Future[Any], at: float) -> list[Event]:
         if done.exception() is not None:
             self._abandon(node)
-            return
+            return []
         node.next_report = at + _WATCH_EVERY_SECONDS
         for worker, report in done.result().items():
             if worker in self._handles:
                 self._handles[worker].ledger.report = report
+        return []
 
     def _abandon(self, node: _Node) -> None:
         """Without their lookout, workers could hang unseen. Their successors get a new one."""

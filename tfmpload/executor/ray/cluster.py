@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import logging
 import os
@@ -12,14 +11,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
+from tfmpload import effects
 from tfmpload.errors import WorkerError
-from tfmpload.executor import buffer, resources
+from tfmpload.executor import resources
 
 # With a TPU detected, a node would ask Google's metadata server about it.
 LOCAL_NODE: dict[str, Any] = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
@@ -35,13 +34,13 @@ _TUNING = {
 
 _connecting = threading.Lock()
 
-atexit.register(buffer.close_all)  # Again, so as to come before Ray's own shutdown.
+effects.exit_before_others()  # The workers must stop before Ray shuts down.
 
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
     """For as long as nodes are started with `LOCAL_NODE`, and the program connects to them."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # It stays: Ray Data looks at it later.
+    effects.set_variable("RAY_USAGE_STATS_ENABLED", "0")  # It stays: Ray Data looks at it later.
     paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parents[3])]
     variables = {
         # On any system, this makes a node's address 127.0.0.1. Otherwise Ray finds it out by
@@ -50,11 +49,11 @@ def loopback_only() -> Iterator[None]:
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
     with (
-        _environment(variables),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        effects.variables_set(variables),
+        effects.attribute_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # That process asks the metadata servers of three clouds which one it is in, even with
         # the dashboard and usage reports off. Ray has no setting for this.
-        mock.patch.object(Node, "start_api_server"),
+        effects.attribute_replaced(Node, "start_api_server", lambda *_, **__: None),
     ):
         yield
 
@@ -75,7 +74,7 @@ def connect() -> None:
             _start()
         finally:
             if handler is not None:  # Ray has put its own in place.
-                signal.signal(signal.SIGTERM, handler)
+                effects.swap_sigterm_handler(handler)
 
 
 def cpus_by_node() -> dict[str, float]:
@@ -91,19 +90,6 @@ def store_bytes(node_id: str) -> int:
     return sum(int(offered.get("object_store_memory", 0)) for offered in own)
 
 
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """`mock.patch.dict` would empty the environment for a moment, under the other threads."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
-
-
 def _start() -> None:
     try:
         if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):  # As under `ray job submit`.
@@ -111,7 +97,7 @@ def _start() -> None:
         else:
             cpus = resources.usable_cpus()
             tuning = {name: os.environ.get(name, value) for name, value in _TUNING.items()}
-            with loopback_only(), _environment(tuning):
+            with loopback_only(), effects.variables_set(tuning):
                 ray.init("local", num_cpus=cpus, logging_level=logging.ERROR, **LOCAL_NODE)
     except Exception as error:
         raise WorkerError(f"Ray could not start: {error!r}") from error

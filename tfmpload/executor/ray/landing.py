@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from tfmpload.executor.arena import Arena
-from tfmpload.samples.arrays import ALIGNMENT, Array, aligned_copy, aligned_size, is_small_part
+from tfmpload.executor.payload import Payload
+from tfmpload.samples.arrays import (
+    ALIGNMENT,
+    Array,
+    aligned_copy,
+    aligned_empty,
+    aligned_size,
+    is_small_part,
+)
 
 _LENT_FROM_BYTES = 1 << 20
 
@@ -24,12 +32,19 @@ class Landing:
     """
 
     def __init__(self, most_lent: int) -> None:
-        self.window = 0
+        self._spare_bytes = 0
         self._most_lent = most_lent
         self._arena = Arena()
         self._slot_bytes = 0
 
-    def arrays(self, buffers: list[Array]) -> list[Array]:
+    def keep_spare(self, nbytes: int) -> None:
+        self._spare_bytes = 2 * nbytes  # A slot is up to twice the size of what it holds.
+
+    def open(self, payload: Payload) -> Any:
+        data, *buffers = payload.parts
+        return Payload([data, *self._arrays(buffers)]).open()
+
+    def _arrays(self, buffers: list[Array]) -> list[Array]:
         whole = sum(buffer.nbytes for buffer in buffers)
         has_room = sum(_lent.copy().values()) + whole * len(buffers) <= self._most_lent
         is_aligned = all(buffer.ctypes.data % ALIGNMENT == 0 for buffer in buffers)
@@ -45,14 +60,15 @@ class Landing:
         if wanted > self._slot_bytes:
             self._arena.close()
             self._arena, self._slot_bytes = Arena(), 1 << wanted.bit_length()
-        self._arena.window = self.window
+        self._arena.keep_spare(self._spare_bytes)
         copies, rest = [], None
         for buffer in buffers:
             if is_small_part(buffer, self._slot_bytes):
                 copies.append(aligned_copy(buffer))
                 continue
             if rest is None:
-                rest = self._arena.allocate(self._slot_bytes).memory
+                slot = self._arena.allocate(self._slot_bytes)
+                rest = slot.memory if slot else aligned_empty((wanted,), buffer.dtype)
             rest[: buffer.nbytes] = buffer
             copies.append(rest[: buffer.nbytes])
             rest = rest[aligned_size(buffer.nbytes) :]

@@ -18,8 +18,7 @@ from tfmpload.keras.checkpoint import training_state
 from tfmpload.keras.checkpoint.course import Course
 from tfmpload.keras.checkpoint.sigterm import HeldSigterm
 from tfmpload.keras.checkpoint.store import State, Store
-from tfmpload.loader import Loader
-from tfmpload.tf.trackable import Bookmark
+from tfmpload.loader import Loader, port_of
 
 Logs = dict[str, Any] | None
 
@@ -52,7 +51,7 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise ValueError(f"CheckpointCallback needs Keras's tensorflow backend, not {backend}.")
         self._store = Store(_folder(directory), checks.integer("keep", keep, 1))
         self._loaders = _loaders(dataset)
-        self._first_start = Bookmark(self._loaders[0])
+        self._first_start = port_of(self._loaders[0]).bookmark()
         self._every_steps = checks.optional_integer("every_steps", every_steps, 1)
         self._every_seconds = checks.optional_seconds("every_seconds", every_seconds)
         self._finished: tuple[weakref.ref[Any], Path | None] | None = None  # By the last `fit`.

@@ -6,13 +6,12 @@ import math
 
 import tensorflow as tf
 
+from tfmpload.cursor import Bookmark
 from tfmpload.errors import StatusError
 from tfmpload.keras import internals
 from tfmpload.keras.checkpoint.store import State
-from tfmpload.loader import Loader
-from tfmpload.order.plan import Position
+from tfmpload.loader import Loader, port_of
 from tfmpload.status import Status
-from tfmpload.tf.trackable import Bookmark
 
 
 class Course:
@@ -21,10 +20,12 @@ class Course:
     def __init__(self, fit: internals.Fit, loaders: list[Loader]) -> None:
         self._fit = fit
         self._cardinality = _checked_cardinality(fit, loaders[0])
-        self._training = Bookmark(loaders[0])
+        self._loader = loaders[0]
+        self._training = port_of(loaders[0]).bookmark()
         self._pass_end = 0.0  # The loader's epoch that the pass stops short of.
         self._is_open = False
 
+        self._validation_loader: Loader | None = None
         self._validation: Bookmark | None = None
         self._validation_steps = 0
         found = internals.origin(fit.validation_data)
@@ -34,7 +35,8 @@ class Course:
                 "moves the other's position. Call make_dataset once for each."
             )
         if found and found.loader is not loaders[0] and not found.obstacles:
-            self._validation = Bookmark(found.loader)
+            self._validation_loader = found.loader
+            self._validation = port_of(found.loader).bookmark()
             calls = -(-(fit.validation_steps or 0) // fit.steps_per_execution)
             self._validation_steps = int(
                 min(calls * fit.steps_per_execution or math.inf, _length(found.cardinality), 2**62)
@@ -51,17 +53,14 @@ class Course:
         }
 
     def assign(self, state: State) -> None:
-        """Raises StatusError if a status doesn't fit, and then moves no loader."""
+        """Raises StatusError if a status doesn't fit. The loaders before that one have moved."""
         # A loader that has been added since starts where it stands.
-        loaders = [self._training.loader, *self._others]
-        places = [
-            (loader, loader._codec.decode(status, loader._progress.place()))
-            for loader, status in zip(loaders, [state["training"], *state["others"]], strict=False)
-        ]
-        for loader, place in places:
-            loader._seek(place)
-        self._training = Bookmark(self._training.loader)
-        self._validation = self._validation and Bookmark(self._validation.loader)
+        statuses = [state["training"], *state["others"]]
+        for loader, status in zip([self._loader, *self._others], statuses, strict=False):
+            loader.set_status(status)
+        self._training = port_of(self._loader).bookmark()
+        if self._validation_loader is not None:
+            self._validation = port_of(self._validation_loader).bookmark()
         self._begin_pass()
         if state["pass_end"] is not None and self._cardinality < math.inf:
             self._pass_end = min(self._pass_end, state["pass_end"])
@@ -83,11 +82,12 @@ class Course:
     @property
     def left(self) -> float:
         """The batches that the pass has still to give."""
-        loader, position = self._training.loader, self._training.position
-        if position.epoch >= self._pass_end:
+        mark = self._training
+        if mark.epoch >= self._pass_end:
             return 0
-        whole_epochs = self._pass_end - position.epoch - 1
-        return loader._progress.plan.remaining(position) + whole_epochs * len(loader)
+        if (remaining := mark.remaining) is None:
+            return math.inf
+        return remaining + (self._pass_end - mark.epoch - 1) * len(self._loader)
 
     def count_execution(self) -> int:
         """Counts one call of the train function, and gives the batches that it has trained."""
@@ -101,11 +101,10 @@ class Course:
 
     def count_validation(self) -> None:
         if mark := self._validation:
-            before = mark.position
+            epoch = mark.epoch
             mark.advance(self._validation_steps)
             # An epoch that is left unfinished is read again.
-            epoch = mark.position.epoch
-            mark.position = before if epoch == before.epoch else Position(epoch, 0)
+            mark.advance(-(self._validation_steps if mark.epoch == epoch else mark.batch_idx))
 
     def end(self) -> None:
         """Leaves the loaders at what was trained and evaluated, not at what was read ahead."""
@@ -114,13 +113,13 @@ class Course:
         self.begin_validation()
 
     def _begin_pass(self) -> None:
-        repeats = self._cardinality / len(self._training.loader)
-        self._pass_end = self._training.position.epoch + repeats
+        repeats = self._cardinality / len(self._loader)
+        self._pass_end = self._training.epoch + repeats
 
     def _status_of(self, loader: Loader) -> Status:
-        if self._validation and self._validation.loader is loader:
+        if self._validation and self._validation_loader is loader:
             return self._validation.status()
-        return Bookmark(loader).status()
+        return port_of(loader).bookmark().status()
 
 
 def _length(cardinality: int) -> float:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from tfmpload import effects
+
 
 class HeldSigterm:
     """Only the main thread can catch a signal; on any other this holds nothing back.
@@ -25,12 +27,12 @@ class HeldSigterm:
 
     def hold(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
+            self._previous = effects.swap_sigterm_handler(self._note)
 
     def release(self) -> None:
         """A signal that has come now does what it would have done: by default, end the process."""
         if signal.getsignal(signal.SIGTERM) == self._note:
-            signal.signal(signal.SIGTERM, self._previous)
+            effects.swap_sigterm_handler(self._previous)
         if not self.has_come:
             return
         self.has_come = False
@@ -40,7 +42,7 @@ class HeldSigterm:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            effects.swap_sigterm_handler(signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
             sys.exit(128 + signal.SIGTERM)  # A container's first process survives its own signal.
 

@@ -1,11 +1,11 @@
-"""What every batch of a stream must look like, and the words for one that doesn't."""
+"""Where two specs differ, and the words for that."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from tfmpload.samples.arrays import TEXT
-from tfmpload.samples.spec import Leaf, Node, Spec, child_name
+from tfmpload.samples.spec import Leaf, Node, child_name
 
 _EMPTY_HINT = (
     " An empty list counts as float32: give it a dtype, as in np.array([], int), or pass "
@@ -22,40 +22,6 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         return f"has {self.name + ' ' if self.name else ''}{self.aspect} {self.found}"
-
-
-class Contract:
-    """An expected batch spec, in which a shape or a size of None allows any.
-
-    `declared` says that it is the user's `output_signature`, and not inferred from a batch.
-    """
-
-    def __init__(self, batch: Spec, *, declared: bool = False) -> None:
-        self.batch = batch
-        self.sample = batch.with_shapes([leaf.shape and leaf.shape[1:] for leaf in batch.leaves])
-        self.declared = declared
-        self._last_fit: tuple[Spec, bool] | None = None
-
-    def objection(self, spec: Spec, *, batched: bool) -> str | None:
-        """Why this sample or batch doesn't fit, with the way out; None if it does."""
-        if self._last_fit == (spec, batched):
-            return None
-        found = difference(spec.tree, (self.batch if batched else self.sample).tree)
-        if found is None:
-            self._last_fit = spec, batched
-            return None
-        if self.declared:
-            return (
-                f"{found}; output_signature says {found.expected}.\n"
-                "Nothing is converted silently: change load() or output_signature."
-            )
-        if found.aspect != "shape":
-            return unlike_the_others(found)
-        return (
-            f"{found}; the others have {found.expected}.\n"
-            "Return one shape from load(), or pass output_signature with None for the sizes "
-            "that change between batches."
-        )
 
 
 def unlike_the_others(found: Difference) -> str:

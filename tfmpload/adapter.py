@@ -1,0 +1,100 @@
+"""All that an adapter for a framework may ask of a `Loader`, beyond its public members."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tfmpload.batching.group import Group
+from tfmpload.cursor import Bookmark, DeliveryCounter
+from tfmpload.order.plan import Plan
+from tfmpload.reader import Reader
+from tfmpload.samples.spec import Spec
+
+
+class Delivery(NamedTuple):
+    """A group, and what a `DeliveryCounter` is to report for its batches."""
+
+    group: Group
+    seek: int
+    end: int  # The count after the group's last batch.
+
+
+class Port:
+    """`loader.port_of` gives it. It doesn't keep the loader alive, and so neither its workers."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._checker = reader, reader.prefetcher.checker
+
+    @property
+    def spec(self) -> Spec | None:
+        """What every batch is held to. A shape or a size of None allows any."""
+        return self._checker.expected
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._plan.is_sharded
+
+    @property
+    def may_have_no_rows(self) -> bool:
+        return self.is_sharded or not self._reader.options.is_rowwise
+
+    @property
+    def batch_bytes(self) -> int | None:
+        """Of a usual batch, if that can be told from the spec or from the first batch."""
+        if (spec := self.spec) is not None and self._reader.options.is_rowwise:
+            shapes = [shape[1:] if shape else (None,) for shape in spec.shapes]
+            if not any(None in shape for shape in shapes):
+                return spec.with_shapes(shapes).nbytes(self._plan.batch_size)
+        return self._reader.prefetcher.batch_bytes
+
+    def infer_spec(self) -> Spec:
+        """Holds every batch to the first one's spec, but for its number of rows."""
+        if self._checker.declared is not None and self.spec is not None:
+            return self.spec
+        first, rows = self._reader.first_spec(), self._plan.batch_size
+        is_static = self._plan.has_only_full_batches and not self._reader.options.items_are_batches
+        shapes = [
+            shape and (rows if is_static and shape[0] == rows else None, *shape[1:])
+            for shape in first.shapes
+        ]
+        spec = first.with_shapes(shapes)
+        self._reader.prefetcher.expect(spec, is_declared=False)
+        return spec
+
+    def declare_spec(self, spec: Spec) -> None:
+        """Holds every batch to the user's own signature."""
+        rows = None if self._reader.policy.on_error == "drop" else self._plan.rows_of_every_batch()
+        for shape in spec.shapes if self._reader.options.is_rowwise else ():
+            if shape is not None and shape[:1] not in ((None,), (rows,)):
+                raise ValueError(
+                    f"output_signature has the shape {shape}. It describes batches, so each shape "
+                    "starts with None, or with batch_size if drop_remainder=True."
+                )
+        self._reader.prefetcher.expect(spec, is_declared=True)
+
+    def start_workers(self) -> None:
+        """They load nothing yet, because a restore may follow."""
+        self._reader.start(loads=False)
+
+    def bookmark(self) -> Bookmark:
+        return self._reader.bookmark()
+
+    @property
+    def counter(self) -> DeliveryCounter | None:
+        return self._reader.cursor.counter
+
+    def count_with(self, counter: DeliveryCounter) -> None:
+        self._reader.cursor.attach(counter)
+
+    def deliveries(self, most: int) -> Iterator[Delivery]:
+        """One pass, in groups of up to so many batches. The status moves as the counter says."""
+        self._reader.cursor.rewind()
+        mark = self.bookmark()
+        for group in self._reader.one_pass(mark, most):
+            yield Delivery(group, mark.leg.seek, mark.count)
+            del group  # Its slot may be needed for the next one.
+
+    @property
+    def _plan(self) -> Plan:
+        return self._reader.plan

@@ -1,0 +1,34 @@
+"""The arguments that say how items become batches, and what becomes of a bad sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tfmpload.executor.functions import Function, InFile
+from tfmpload.sources.gather import Gatherer
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    source: Any
+    load: Function | InFile | None = None
+    collate: Function | InFile | None = None
+    setup: Function | InFile | None = None
+    load_batches: bool = False
+    items_are_batches: bool = False
+
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether each sample goes straight into its row, so that workers can share a batch."""
+        return self.collate is None and not self.load_batches and not self.items_are_batches
+
+    def gatherer(self) -> Gatherer | None:
+        return Gatherer.of(self.source) if self.is_rowwise and self.load is None else None
+
+
+@dataclass(frozen=True)
+class ErrorPolicy:
+    retries: int = 0
+    on_error: str = "raise"
+    max_errors: int = 100

@@ -1,0 +1,262 @@
+"""Keeps the executor's buffer filled with the chunks that follow the batch last asked for."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from tfmpload.batching.checker import Checker
+from tfmpload.batching.chunk import Chunk, Shared
+from tfmpload.batching.group import Group
+from tfmpload.batching.layout import Forecast
+from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.batching.shipping import executor_of
+from tfmpload.errors import Error
+from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.executor import GivesUp
+from tfmpload.executor.forks import ProcessLock
+from tfmpload.executor.protocol import WorkerOptions
+from tfmpload.executor.work import Size
+from tfmpload.order.plan import Plan, Position
+from tfmpload.samples.spec import Spec
+from tfmpload.sources.columns import SHRUNK, is_plain, shortest_length
+from tfmpload.sources.hooks import EpochHooks
+
+_CHUNKS_PER_BUFFER = 3  # One is being read, one is being loaded, and one waits for a worker.
+
+
+def _never() -> bool:
+    return False
+
+
+class Prefetcher:
+    """Gives the batches at any position of any plan, to one consumer thread at a time."""
+
+    def __init__(
+        self, options: LoadOptions, policy: ErrorPolicy, workers: WorkerOptions, batch_size: int
+    ) -> None:
+        self.checker = Checker(is_rowwise=options.is_rowwise)
+        self._forecast = Forecast(is_rowwise=options.is_rowwise)
+        self._shared = Shared(options, policy, self.checker, self._forecast)
+        self._options, self._batch_size = options, batch_size
+        self.executor, gatherer = executor_of(options, policy, workers, batch_size)
+        self._gathers = gatherer is not None
+        if gatherer is not None:
+            self.checker.adopt(gatherer.spec.batched(batch_size))
+            self._forecast.observe(gatherer.spec, gatherer.spec.shapes)
+        self._hooks = EpochHooks.of(options.source)
+        self._shipped_version = 0
+        self._length, self._is_plain = len(options.source), is_plain(options.source)
+        self._checks_length = True
+        self._reading = ProcessLock()
+        self._most: int | None = None  # What the latest `take` has asked for.
+        self._until_refill = 0
+        # False from the start of a call until its end. So after an exception at any point, also
+        # from Ctrl-C, the next call knows not to trust what is in the buffer.
+        self._is_intact = True
+
+    @property
+    def batch_bytes(self) -> int | None:
+        return self._forecast.batch_bytes(self._batch_size)
+
+    def take(
+        self, plan: Plan, position: Position, gives_up: GivesUp, most: int | None = None
+    ) -> Group | None:
+        """The batch at this position, with those after it that are ready, up to `most` in all.
+
+        Without `most` it is one batch that shares its memory with no other. Returns None if
+        `gives_up` says so, which it is asked at first and after each `nudge` of the executor.
+        """
+        with self._reading():
+            if (buffer := self._open(plan, position, gives_up)) is None:
+                return None
+            self._most, group = most, None
+            try:
+                if self.checker.first is not None or self._learn(buffer, plan, position, gives_up):
+                    group = self._take(buffer, plan, position, gives_up)
+            except KeyboardInterrupt:
+                buffer.changed.release_fully()
+                raise
+            self._is_intact = True
+            if group is not None and group.ends_epoch:
+                self._checks_length = True
+                if self._hooks is not None:
+                    self._hooks.end(plan.seed, plan.epoch_of(position))
+            return group
+
+    def start(self, plan: Plan, position: Position, *, loads: bool = True) -> None:
+        """Starts the workers, and unless told otherwise has them load ahead from here."""
+        lock = self._reading()
+        if not lock.acquire(blocking=False):  # A consumer has done all this.
+            return
+        try:
+            if (buffer := self._open(plan, position, _never)) is not None:
+                if loads:
+                    self._refill(buffer, self._front(buffer, plan, position))
+                self._is_intact = True
+        finally:
+            lock.release()
+
+    def first_spec(self, plan: Plan, position: Position) -> Spec:
+        """The spec of the first batch. This loads no other, and keeps that one for `take`."""
+        with self._reading():
+            if self.checker.first is None and (buffer := self._open(plan, position, _never)):
+                self._learn(buffer, plan, position, _never, loads_ahead=False)
+                self._is_intact = True
+        assert self.checker.first is not None
+        return self.checker.first
+
+    def expect(self, spec: Spec, *, is_declared: bool) -> None:
+        with self._reading():
+            self.checker.expect(spec, is_declared=is_declared)
+            if is_declared and (buffer := self.executor.buffer) is not None:
+                buffer.rearrange([])  # Python's numbers may now get other dtypes.
+
+    def fill(self) -> tuple[int, int]:
+        """The batches that are ready, and the capacity. Any thread may ask."""
+        if self.executor.in_caller or (buffer := self.executor.buffer) is None:
+            return 0, 0
+        with buffer.lock:
+            ready = sum(chunk.ready_batches() for chunk in _chunks(buffer))
+        return ready, self._capacity()
+
+    def _open(self, plan: Plan, position: Position, gives_up: GivesUp) -> Buffer | None:
+        """The buffer of running workers that have the source as it is in this epoch."""
+        if self._hooks is not None and not gives_up():
+            self._hooks.begin(plan.seed, plan.epoch_of(position))
+            if self._hooks.version != self._shipped_version:
+                self._is_intact = False
+                self.executor.update()
+                self._shipped_version = self._hooks.version
+        if self._checks_length:
+            self._check_length()
+        if (buffer := self.executor.start(gives_up)) is not None:
+            if not self._is_intact:
+                buffer.rearrange([])
+            self._is_intact = False
+        return buffer
+
+    def _check_length(self) -> None:
+        """The `len` of the user's own class may be slow, so that is asked once in each epoch."""
+        if (length := shortest_length(self._options.source)) < self._length:
+            raise Error(f"The source has shrunk from {self._length} items to {length}. {SHRUNK}")
+        self._checks_length = self._is_plain
+
+    def _take(
+        self, buffer: Buffer, plan: Plan, position: Position, gives_up: GivesUp
+    ) -> Group | None:
+        chunk = self._front(buffer, plan, position)
+        if not chunk.is_ready:
+            self._refill(buffer, chunk)
+        if not (count := self._checked(buffer, chunk, gives_up, self._most or 1)):
+            return None
+        if self._until_refill <= 0:
+            self._refill(buffer, chunk, leaving=1)
+        group = chunk.take(count, can_share=self._most is not None)
+        self._until_refill -= count
+        if not chunk.left:
+            buffer.remove(chunk)
+        return group
+
+    def _learn(
+        self,
+        buffer: Buffer,
+        plan: Plan,
+        position: Position,
+        gives_up: GivesUp,
+        loads_ahead: bool = True,
+    ) -> bool:
+        """Has the checker see a first batch, which stays in the buffer. False if it gave up."""
+        chunk = front = self._front(buffer, plan, position)
+        if loads_ahead:
+            self._refill(buffer, front)
+        if not front.size:  # A shard's batch without rows shows nothing.
+            chunk = Chunk(self._shared, plan, plan.example(position))
+            buffer.rearrange([chunk, *buffer.entries()])
+        if not self._checked(buffer, chunk, gives_up, 1):
+            buffer.rearrange([])
+            return False
+        if self.checker.first is None:
+            chunk.take(1, can_share=False)  # No sample has loaded, so this raises.
+        if chunk is not front:
+            buffer.remove(chunk)
+        return True
+
+    def _checked(self, buffer: Buffer, chunk: Chunk, gives_up: GivesUp, most: int) -> int:
+        """Waits until batches can be taken from the front chunk. Returns how many, or 0."""
+        while self.executor.wait(buffer, chunk, gives_up):
+            with buffer.lock:
+                if count := chunk.check(most):
+                    return count
+        return 0
+
+    def _front(self, buffer: Buffer, plan: Plan, position: Position) -> Chunk:
+        """Makes the buffer start here. What it holds of the batches that follow is kept."""
+        front = cast("Chunk | None", buffer.front)
+        if front is not None and front.plan is plan and front.position == position:
+            return front
+        self._until_refill, capacity, length = 0, self._capacity(), self._chunk_length()
+        kept = [chunk for chunk in _chunks(buffer) if chunk.plan is plan]
+        while kept and (passed := plan.distance(kept[0].position, position)):
+            if passed >= kept[0].left:
+                del kept[0]
+            else:
+                with buffer.lock:
+                    kept[0].skip(passed)
+        gap = plan.distance(position, kept[0].position) if kept else None
+        if gap is None or gap > capacity:
+            chunks = [Chunk(self._shared, plan, plan.span(position, length))]
+        else:
+            chunks, room = self._planned(plan, position, gap, length), capacity - gap
+            for chunk in kept:
+                if (room := room - chunk.left) < 0 and chunks:
+                    break
+                chunks.append(chunk)
+        buffer.rearrange(chunks)
+        return chunks[0]
+
+    def _refill(self, buffer: Buffer, front: Chunk, leaving: int = 0) -> None:
+        """Adds chunks up to the capacity. A batch that is `leaving` no longer counts.
+
+        The others of its group still do, as they are delivered only later.
+        """
+        if self.executor.in_caller:
+            return
+        chunks, length = _chunks(buffer) or [front], self._chunk_length()
+        missing = self._capacity() + leaving - sum(chunk.left for chunk in chunks)
+        last, fresh = chunks[-1], []
+        # With hooks, the source of the next epoch doesn't exist yet.
+        while missing >= length and not (self._hooks and last.span.ends_epoch):
+            span = last.plan.span(last.plan.advance(last.position, last.left), length)
+            fresh.append(last := Chunk(self._shared, last.plan, span))
+            missing -= span.batches
+        self._until_refill = length - (missing - leaving + 1)
+        if fresh:
+            buffer.extend(fresh)
+
+    def _planned(self, plan: Plan, position: Position, batches: int, length: int) -> list[Chunk]:
+        chunks = []
+        while batches:
+            span = plan.span(position, min(batches, length))
+            chunks.append(Chunk(self._shared, plan, span))
+            position, batches = plan.advance(position, span.batches), batches - span.batches
+        return chunks
+
+    def _capacity(self) -> int:
+        options, rows = self._options, self._batch_size
+        width = 1 if options.load_batches else rows
+        return self.executor.capacity(Size(rows, width, options.is_rowwise, self.batch_bytes))
+
+    def _chunk_length(self) -> int:
+        """A power of two, so that slots have few sizes and are reused."""
+        if self._gathers:  # No code of the user's runs, so nobody can tell that it is early.
+            room = self._most or 1
+        else:
+            room = self._capacity() // _CHUNKS_PER_BUFFER if self.executor.shares_memory else 1
+        if room <= 1:
+            return 1
+        most = self._forecast.most_batches(self._batch_size, can_share=self._most is not None)
+        return 1 << min(room, most).bit_length() - 1
+
+
+def _chunks(buffer: Buffer) -> list[Chunk]:
+    return cast("list[Chunk]", buffer.entries())

@@ -1,0 +1,67 @@
+"""What a chunk asks of a worker, and what the worker answers."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tfmpload.batching.layout import SlotLayout
+from tfmpload.executor.failure import Failure
+from tfmpload.order.permutation import Indices
+from tfmpload.samples.arrays import Array
+from tfmpload.samples.spec import Shapes, Spec
+
+
+class Part(NamedTuple):
+    """Those rows of a task that belong to one batch."""
+
+    batch: int
+    rows: list[int]
+    indices: list[int]
+    draw_offset: int  # Added to a row, it gives the row's draw number.
+
+
+class Request(NamedTuple):
+    """The body of a task. Rows and batches are counted from the start of the chunk."""
+
+    seed: int
+    epoch: int
+    size: int  # The rows of each batch.
+    first_draw: int  # See `Span`.
+    draw_stride: int
+    indices: Indices  # One for each of the task's rows.
+    address: Any  # Of the slot, if there is a `layout`.
+    layout: SlotLayout | None
+    declared: Spec | None  # From `output_signature`.
+    singly: frozenset[int]  # With `load_batches`: batches in which to try each item alone first.
+
+    def parts(self, rows: list[int]) -> Iterator[Part]:
+        indices, size, start = self.indices.tolist(), self.size, 0
+        while start < len(rows):
+            batch = rows[start] // size
+            stop = bisect_left(rows, (batch + 1) * size, start)
+            offset = self.first_draw + batch * (self.draw_stride - size)
+            yield Part(batch, rows[start:stop], indices[start:stop], offset)
+            start = stop
+
+
+class Piece(NamedTuple):
+    """Stacked samples of one spec, or a whole batch, that did not go into the slot."""
+
+    spec: Spec
+    rows: list[int]
+    arrays: list[Array]
+
+
+class Loaded(NamedTuple):
+    """The result for one part. A row that is in no piece or failure is in the slot.
+
+    Where there is nothing else to say, the result is None.
+    """
+
+    pieces: Sequence[Piece] = ()
+    failures: Sequence[tuple[int, Failure]] = ()
+    texts: Sequence[tuple[int, Array]] = ()  # The slot's leaves that are text, with their numbers.
+    shapes: Shapes | None = None  # Of a batch that was made whole, and is in its cells.
+    too_large: int = 0  # The bytes of a batch for which there is no room.

@@ -1,0 +1,91 @@
+"""The one interface to whatever runs a job: the caller itself, processes or Ray."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tfmpload.errors import Error
+from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.forks import ProcessLock
+from tfmpload.executor.protocol import Slot
+from tfmpload.executor.work import Size, Work
+
+GivesUp = Callable[[], bool]
+
+
+class Figures(NamedTuple):
+    restarts: int = 0
+    pids: tuple[int | None, ...] = ()  # One for each worker.
+
+
+class Executor(ABC):
+    """Runs the work in a buffer, earliest first.
+
+    It starts on demand, and again after `close`, after an error and in a forked child. One
+    consumer at a time uses it. Any thread may call `nudge`, `close` and `figures`.
+    """
+
+    in_caller = False
+    shares_memory = True  # Whether `allocate` can give slots.
+
+    def __init__(self) -> None:
+        self._buffer: Buffer | None = None
+        self._pid = os.getpid()
+        self._life_cycle = ProcessLock()
+
+    @property
+    def buffer(self) -> Buffer | None:
+        """None unless it has been started in this process, and not closed since."""
+        return self._buffer if self._pid == os.getpid() else None
+
+    def start(self, gives_up: GivesUp = lambda: False) -> Buffer | None:
+        """None if `gives_up` says so. No `close` can come between that question and the start."""
+        with self._life_cycle():
+            if gives_up():
+                return None
+            if (buffer := self.buffer) is None or buffer.error is not None:
+                self.close()
+                self._buffer, self._pid = None, os.getpid()
+                self._buffer = self._open()
+            return self._buffer
+
+    def nudge(self) -> None:
+        """Has a consumer that waits ask its `gives_up` again."""
+        if (buffer := self.buffer) is not None:
+            buffer.changed.notify_all()
+
+    def close(self) -> None:
+        with self._life_cycle():
+            if (buffer := self.buffer) is not None:
+                buffer.stop(Error("The loader was closed."))
+                buffer.rearrange([])
+            self._shut_down()
+            self._buffer = None
+
+    @abstractmethod
+    def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
+        """Returns once the work is ready, or with False once `gives_up` says so."""
+
+    @abstractmethod
+    def capacity(self, size: Size) -> int:
+        """How many batches or calls of this size the buffer should hold."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Slot | None: ...
+
+    @abstractmethod
+    def update(self) -> None:
+        """Has later work run the job as it is now, after a change to its source."""
+
+    def figures(self) -> Figures:
+        return Figures()
+
+    @abstractmethod
+    def _open(self) -> Buffer: ...
+
+    @abstractmethod
+    def _shut_down(self) -> None:
+        """Lets go of what `_open` has started, if anything. The buffer has been stopped."""

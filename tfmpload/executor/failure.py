@@ -1,0 +1,93 @@
+"""Why a row has no result, in a form that always gets from a worker to the parent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import reprlib
+import sys
+import traceback
+from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+
+from tfmpload.errors import SampleError, SampleTimeout
+from tfmpload.executor.protocol import WorkerContext
+
+_ITEM_BYTES = 1 << 20
+
+
+class Failure(NamedTuple):
+    """A worker sends only text and bytes, because an exception may not survive pickling."""
+
+    summary: str  # Goes on from "sample 3 ...".
+    traceback: str = ""
+    item_text: str = ""
+    item: bytes | None = None
+    timed_out: bool = False
+    is_fatal: bool = False  # It is not about this sample, so `on_error` must not go on.
+    cause: BaseException | None = None  # Only where it needs no pickling, for a debugger.
+
+    @classmethod
+    def of(cls, error: BaseException, context: WorkerContext, *item: Any) -> Failure:
+        if os.getpid() != context.pid:
+            end_forked_child(error)
+        if context.in_caller and isinstance(error, KeyboardInterrupt):
+            raise error
+        described = traceback.TracebackException.from_exception(error)
+        text = "".join(described.format_exception_only()).strip()
+        cause = error if context.in_caller else None
+        failure = cls(f"raised {text}", "".join(described.format()), cause=cause)
+        return failure.about(*item) if item else failure
+
+    def about(self, item: Any) -> Failure:
+        try:
+            data = cloudpickle.dumps(item) if getattr(item, "nbytes", 0) < _ITEM_BYTES else None
+        except Exception:
+            data = None
+        small = data is not None and len(data) < _ITEM_BYTES
+        return self._replace(item_text=short_repr(item), item=data if small else None)
+
+    def to_error(self, name: str, index: Any, epoch: int | None, *item: Any) -> SampleError:
+        """`item`, if given, is the parent's own copy, which beats the one that was sent."""
+        text = short_repr(*item) if item else self.item_text
+        message = f"{name} ({text}) {self.summary}" if text else f"{name} {self.summary}"
+        kind = SampleTimeout if self.timed_out else SampleError
+        error = kind(message, index, item[0] if item else self._sent_item(), epoch, self.traceback)
+        error.__cause__ = self.cause
+        return error
+
+    def _sent_item(self) -> Any:
+        try:
+            return None if self.item is None else pickle.loads(self.item)
+        except Exception:
+            return None
+
+
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 300
+
+    def repr_ndarray(self, array: Any, level: int) -> str:
+        return repr(array) if array.size <= 8 else f"<{array.dtype} array of shape {array.shape}>"
+
+
+def short_repr(value: Any) -> str:
+    return " ".join(line.strip() for line in _ShortRepr().repr(value).splitlines())
+
+
+def end_forked_child(error: BaseException | None = None) -> NoReturn:
+    """Ends a child that the user's code has forked, and that has come back out of that code.
+
+    It shares the worker's memory, and would go on to write into batches.
+    """
+    code = error.code if isinstance(error, SystemExit) else int(error is not None)
+    with contextlib.suppress(Exception):
+        if error is not None and not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+    os._exit(code if isinstance(code, int) else int(code is not None))

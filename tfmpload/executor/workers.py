@@ -1,0 +1,150 @@
+"""The executor that runs a job on workers, and decides how far ahead of the consumer they go."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+
+from tfmpload.errors import Error
+from tfmpload.executor import budget
+from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.dispatcher import Dispatcher
+from tfmpload.executor.executor import Executor, Figures, GivesUp
+from tfmpload.executor.payload import Payload
+from tfmpload.executor.protocol import Backend, Slot, WorkerOptions
+from tfmpload.executor.work import Size, Work
+
+# A buffer of the default size goes beyond what keeps the workers busy only within these.
+_AMPLE_SECONDS = 1.0
+_AMPLE_COUNT = 512
+
+
+class WorkerExecutor(Executor):
+    """`can_drop` says that the consumer adds again whatever goes missing from the buffer's back."""
+
+    def __init__(
+        self,
+        backend: Callable[[Payload, int], Backend],
+        pack_job: Callable[[], Payload],
+        options: WorkerOptions,
+        *,
+        can_drop: bool,
+    ) -> None:
+        super().__init__()
+        self._backend, self._pack_job, self._options = backend, pack_job, options
+        self._can_drop = can_drop
+        self._dispatcher: Dispatcher | None = None
+        self._size: Size | None = None  # The latest that `capacity` was asked about.
+        self._earlier_restarts = 0
+        self._has_warned_of_tensorflow = False
+
+    def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
+        with buffer.lock:
+            is_ready = work.is_ready
+        if not is_ready and not self._block(buffer, work, gives_up):
+            return False
+        dispatcher = self._dispatcher
+        if dispatcher and dispatcher.supervisor.has_tensorflow:
+            self._warn_of_tensorflow()
+        return True
+
+    def capacity(self, size: Size) -> int:
+        if (dispatcher := self._dispatcher) is None:
+            return 0
+        options, workers = self._options, dispatcher.supervisor.wanted
+        threads = workers * options.threads
+        for_threads = math.ceil(2 * threads / max(size.width, 1))
+        count = options.capacity or 2 + max(for_threads, workers if size.divisible else 2 * workers)
+        if size.nbytes is None:
+            return count
+        nbytes, surplus = max(size.nbytes, 1), budget.surplus_bytes()
+        if options.capacity is None and (seconds := dispatcher.scheduler.seconds_per_row):
+            rate = threads / (seconds * max(size.rows, 1))
+            count = max(count, int(min(_AMPLE_SECONDS * rate, surplus / nbytes, _AMPLE_COUNT)))
+        count = min(count, max(1, budget.buffer_bytes() // nbytes))
+        # All of a buffer's slots may come back at once, only to be needed again.
+        self._size, dispatcher.spare_bytes = size, max(surplus, (count + 2) * nbytes)
+        return count
+
+    def shrink(self) -> None:
+        if (size := self._size) is None or (buffer := self.buffer) is None:
+            return
+        room = (self.capacity(size) + 1) * (size.nbytes or 0)
+        with buffer.lock:
+            kept: list[Work] = []
+            for work in buffer.window:
+                room -= work.nbytes or 0
+                if kept and room < 0 and self._can_drop:
+                    break
+                kept.append(work)
+            buffer.rearrange(kept)
+
+    def allocate(self, nbytes: int) -> Slot | None:
+        dispatcher = self._dispatcher
+        return dispatcher.backend.allocate(nbytes) if dispatcher else None
+
+    def update(self) -> None:
+        dispatcher = self._dispatcher if self.buffer else None
+        if dispatcher and not dispatcher.backend.update(self._pack_job()):
+            self.close()
+
+    def figures(self) -> Figures:
+        if (dispatcher := self._dispatcher) is None or self.buffer is None:
+            return Figures(self._earlier_restarts)
+        supervisor = dispatcher.supervisor
+        workers = () if dispatcher.buffer.error else supervisor.records.copy()
+        pids = tuple(map(dispatcher.backend.pid, workers))
+        return Figures(self._earlier_restarts + supervisor.restarts, pids)
+
+    def _block(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
+        def is_over() -> bool:
+            return work.is_ready or gives_up() or buffer.error is not None
+
+        try:
+            with buffer.lock:
+                buffer.awaited = work
+                if work.waiting:  # The consumer may have sent rows back.
+                    buffer.offer()
+            buffer.changed.wait_for(is_over)
+        except KeyboardInterrupt:
+            buffer.stop(Error("Loading was stopped by Ctrl-C."))  # A worker may be hanging.
+            raise
+        finally:
+            buffer.awaited = None
+        if gives_up():
+            return False
+        if buffer.error is not None and not work.is_ready:
+            raise buffer.error
+        return True
+
+    def _open(self) -> Buffer:
+        backend = self._backend(self._pack_job(), self._options.threads)
+        self.shares_memory = backend.shares_memory
+        self._dispatcher = dispatcher = Dispatcher(backend, self._options)
+        budget.join(self)
+        dispatcher.spare_bytes = budget.surplus_bytes()
+        dispatcher.start()
+        return dispatcher.buffer
+
+    def _shut_down(self) -> None:
+        budget.leave(self)
+        # A forked child has none of the workers, only the look of them.
+        if (dispatcher := self._dispatcher) is not None and dispatcher.pid == os.getpid():
+            dispatcher.buffer.stop(
+                Error("The loader was closed.")
+            )  # `_open` may have been cut off.
+            dispatcher.join()
+            self._earlier_restarts += dispatcher.supervisor.restarts
+        self._dispatcher = None
+
+    def _warn_of_tensorflow(self) -> None:
+        if not self._has_warned_of_tensorflow:
+            self._has_warned_of_tensorflow = True
+            warnings.warn(
+                "The workers import TensorFlow, which costs each of them seconds and hundreds of "
+                "MB, though no GPU. To avoid that, define load and the source's class in a "
+                "module that doesn't import it, or in the script itself, and use NumPy in them.",
+                stacklevel=2,
+            )

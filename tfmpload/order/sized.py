@@ -1,0 +1,171 @@
+"""The plan for a source with a length: from a seed and a position to the indices of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tfmpload.order.permutation import Indices, derive_key
+from tfmpload.order.plan import Plan, Position, Span
+from tfmpload.order.sampler import EpochOrder, InOrder, Sampler
+
+_BLOCK = 8192  # Positions worked out at once: NumPy's cost per call would dominate one batch.
+
+
+class _At(NamedTuple):
+    epoch: int
+    offset: int  # Samples of the epoch that lie before it, over all shards.
+
+
+@dataclass(frozen=True)
+class Order:
+    """The arguments that decide which sample comes when."""
+
+    length: int
+    batch_size: int
+    sampler: Sampler
+    seed: int
+    same_each_epoch: bool = False
+    drop_remainder: bool = False
+    shard_index: int = 0
+    shard_count: int = 1
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.shard_count
+
+
+class SizedPlan(Plan):
+    """`given` replaces the order of one epoch."""
+
+    steps: int
+
+    def __init__(self, order: Order, given: tuple[int, Indices] | None = None) -> None:
+        self.order = order
+        self.given = given
+        self.seed, self.batch_size, self.start = order.seed, order.batch_size, _At(0, 0)
+        self.varies_by_epoch = not isinstance(order.sampler, InOrder) and not order.same_each_epoch
+        self.has_only_full_batches, self.is_sharded = order.drop_remainder, order.shard_count > 1
+        self._stride = order.global_batch_size
+        self.epoch_length = order.sampler.epoch_length(order.length, self._stride)
+        self.steps = self._steps_for(self.epoch_length)
+        self._epoch_orders: dict[int, EpochOrder] = {}
+        self._block: tuple[int, int, Indices] = (-1, 0, np.empty(0, np.int64))
+
+    def is_given(self, epoch: int) -> bool:
+        return self.given is not None and self.given[0] == epoch
+
+    def total(self, epoch: int) -> int:
+        """Samples in this epoch, over all shards."""
+        return len(self.given[1]) if self.given and self.is_given(epoch) else self.epoch_length
+
+    def position_at(self, epoch: int, samples: int) -> Position:
+        """The position after so many samples of the epoch, over all shards."""
+        return self.advance(_At(epoch, samples), 0)
+
+    def samples_before(self, position: _At) -> int:
+        return position.offset
+
+    def epoch_of(self, position: _At) -> int:
+        return position.epoch
+
+    def next_epoch(self, position: _At) -> Position:
+        return _At(position.epoch + 1, 0)
+
+    def steps_in(self, epoch: int) -> int:
+        return self._steps_for(self.total(epoch))
+
+    def remaining(self, position: _At) -> int:
+        return self._steps_for(self.total(position.epoch) - position.offset)
+
+    def batch_idx(self, position: _At) -> int:
+        return self.steps_in(position.epoch) - self.remaining(position)
+
+    def advance(self, position: _At, batches: int) -> Position:
+        while batches >= (remaining := self.remaining(position)):
+            epoch, batches = position.epoch + 1, batches - remaining
+            if self.given is None or self.given[0] < epoch:  # All later epochs are equally long.
+                epochs, batches = divmod(batches, self.steps)
+                epoch += epochs
+            position = _At(epoch, 0)
+        return _At(position.epoch, position.offset + batches * self._stride)
+
+    def distance(self, start: _At, end: _At) -> int | None:
+        batches = self.remaining(start) - self.remaining(end)
+        if end.epoch != start.epoch:
+            batches += (end.epoch - start.epoch - 1) * self.steps + self.steps_in(end.epoch)
+        return batches if batches >= 0 and self.advance(start, batches) == end else None
+
+    def span(self, position: _At, most: int) -> Span:
+        (epoch, offset), stride, order = position, self._stride, self.order
+        remaining = self.remaining(position)
+        batches = max(1, min(most, remaining - 1))
+        share, extra = divmod(min(stride, self.total(epoch) - offset), order.shard_count)
+        first = offset + order.shard_index * share + min(order.shard_index, extra)
+        size = share + (order.shard_index < extra)
+        if batches == 1 or order.shard_count == 1:
+            indices = self.indices(epoch, first, first + batches * size)
+        else:
+            starts = first + stride * np.arange(batches, dtype=np.int64)
+            indices = self._indices_at(epoch, np.add.outer(starts, np.arange(size)).ravel())
+        number = self._draw_number(epoch, first)
+        return Span(position, epoch, batches, size, indices, number, stride, remaining == 1)
+
+    def example(self, position: _At) -> Span:
+        epoch, offset = position
+        indices, number = self.indices(epoch, offset, offset + 1), self._draw_number(epoch, offset)
+        return Span(position, epoch, 1, 1, indices, number, self._stride, False)
+
+    def rows_of_every_batch(self) -> int | None:
+        first, last = (self.span(self.advance(self.start, n), 1).size for n in (0, self.steps - 1))
+        return first if first == last else None
+
+    def indices(self, epoch: int, start: int, stop: int) -> Indices:
+        """The source's indices at these offsets of an epoch."""
+        if self.given and self.is_given(epoch):
+            return self.given[1][start:stop]
+        block_epoch, block_start, block = self._block
+        if block_epoch != epoch or start < block_start or stop > block_start + len(block):
+            end = min(max(stop, start + _BLOCK), self.epoch_length)
+            block_start, block = start, self._epoch_order(epoch)(np.arange(start, end))
+            if len(block) <= _BLOCK:
+                self._block = (epoch, start, block)
+        return block[start - block_start : stop - block_start]
+
+    def stand_in(self, draw_number: int, index: int, bad: Collection[int]) -> int | None:
+        peers = self.order.sampler.peers(index, self.order.length)
+        key = derive_key(self.order.seed, "replace", draw_number, len(bad))
+        for shift in range(min(len(peers), len(bad) + 1)):
+            if (peer := int(peers[(key + shift) % len(peers)])) not in bad:
+                return peer
+        return None
+
+    def _indices_at(self, epoch: int, offsets: Indices) -> Indices:
+        if self.given and self.is_given(epoch):
+            return self.given[1][offsets]
+        return self._epoch_order(epoch)(offsets)
+
+    def _draw_number(self, epoch: int, offset: int) -> int:
+        """Numbers the samples on through the epochs."""
+        return self._random_epoch(epoch) * self.epoch_length + offset
+
+    def _steps_for(self, samples: int) -> int:
+        whole, rest = divmod(samples, self._stride)
+        return whole + (rest > 0 and not self.order.drop_remainder)
+
+    def _random_epoch(self, epoch: int) -> int:
+        return 0 if self.order.same_each_epoch else epoch
+
+    def _epoch_order(self, epoch: int) -> EpochOrder:
+        epoch = self._random_epoch(epoch)
+        known = self._epoch_orders
+        if epoch not in known:
+            key = derive_key(self.order.seed, "order", epoch)
+            # The consumer may be in one epoch while the next is being loaded.
+            known = {near: known[near] for near in (epoch - 1, epoch + 1) if near in known}
+            known[epoch] = self.order.sampler.epoch_order(key, self.order.length, self._stride)
+            self._epoch_orders = known
+        return known[epoch]
