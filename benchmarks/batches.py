@@ -70,9 +70,11 @@ def load_batch(
     """
     load = workload.load
     assert load is not None
+    samples = _pool(threads).map(load, indices) if threads else map(load, indices)
+    if None in workload.shape:
+        return padded(list(samples))
     values = allocate(workload.batch_shape, workload.dtype)
     stamps = np.empty(workload.batch_size, np.int64)
-    samples = _pool(threads).map(load, indices) if threads else map(load, indices)
     for row, sample in enumerate(samples):
         values[row], stamps[row] = sample
     return values, stamps
@@ -81,6 +83,14 @@ def load_batch(
 def stack(samples: Sequence[tuple[np.ndarray, int]]) -> Batch:
     values, stamps = zip(*samples, strict=True)
     return np.stack(values), np.array(stamps, np.int64)
+
+
+def padded(samples: Sequence[tuple[np.ndarray, int]]) -> Batch:
+    rows, stamps = zip(*samples, strict=True)
+    values = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
+    for place, row in enumerate(rows):
+        values[place, : len(row)] = row
+    return values, np.array(stamps, np.int64)
 
 
 _POOLS: dict[int, ThreadPoolExecutor] = {}

@@ -43,6 +43,11 @@ def tiny(images: np.ndarray, index: int) -> Sample:
     return np.divide(image, 255, dtype=np.float32), time.monotonic_ns()
 
 
+def tokens(corpus: np.ndarray, index: int) -> Sample:
+    """Cut 20 to 220 tokens out of a corpus."""
+    return corpus[index : index + 20 + index * 7919 % 201], time.monotonic_ns()
+
+
 def python(index: int) -> Sample:
     """Hash words into token ids: about 3 ms of work that holds the GIL."""
     tokens = []
@@ -58,6 +63,17 @@ def remote(index: int) -> Sample:
     """Wait as for a reply from an object store."""
     time.sleep(REMOTE_SECONDS)
     return np.full(FEATURES, index, np.float32), time.monotonic_ns()
+
+
+def with_name(load: Callable[[int], Sample], index: int) -> tuple[np.ndarray, int, str]:
+    """Return the sample with a file name."""
+    return *load(index), f"images/{index}.png"
+
+
+def whole_batch(load: Callable[[int], Sample], size: int, step: int) -> tuple[np.ndarray, ...]:
+    """Return a ready batch, as a `PyDataset` does."""
+    values, stamps = zip(*map(load, range(step * size, (step + 1) * size)), strict=True)
+    return np.stack(values), np.array(stamps)
 
 
 def with_cost(load: Callable[[int], Sample], index: int) -> Sample:

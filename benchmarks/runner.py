@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import loads
-from benchmarks.batches import Batch, aligned_empty, all_batch_indices
+from benchmarks.batches import Batch, aligned_empty, all_batch_indices, load_batch
 from benchmarks.isolation import MeasurementError, run_isolated
 from benchmarks.loaders.base import Loader, Settings
 from benchmarks.timing import samples_per_second
@@ -20,7 +20,7 @@ from benchmarks.workloads import REMOTE_CALLS, Workload
 LIMIT = "limit"
 BARE_LOOPS = "bare_loops"
 # Shown for comparison, though they are no peers.
-BARS = ("hand_tuned", "plain_slices", "ray_data", BARE_LOOPS, LIMIT)
+BARS = ("hand_tuned", "plain_slices", "ray_data", "release", BARE_LOOPS, LIMIT)
 
 
 @dataclass
@@ -82,7 +82,7 @@ def tune(
 
 def trial(name: str, loader: Loader, workload: Workload, settings: Settings) -> Trial:
     def measure(seconds: float) -> float:
-        with loader.open(workload, **settings) as dataset:
+        with loader.opened(workload, settings) as dataset:
             return samples_per_second(dataset, workload, seconds)
 
     return Result(name, settings, loader.is_peer), measure
@@ -123,6 +123,8 @@ def _bare_rate(workload: Workload, seconds: float) -> float:
 def _bare_loop(workload: Workload) -> Iterator[Batch]:
     load = workload.load
     assert load is not None
+    if None in workload.shape:
+        yield from (load_batch(workload, indices) for indices in all_batch_indices(workload))
     values = aligned_empty(workload.batch_shape, workload.dtype)
     stamps = np.empty(workload.batch_size, np.int64)
     for indices in all_batch_indices(workload):

@@ -26,7 +26,7 @@ _WARM_UP_SECONDS = 3
 
 def _share(loader: Loader, workload: Workload, settings: Settings, seconds: float) -> float:
     times, spent = [], []
-    with loader.open(workload, **settings) as dataset:
+    with loader.opened(workload, settings) as dataset:
         for _, costs in dataset:
             times.append(time.monotonic())
             spent.append(np.sum(costs) / 1e9)

@@ -1,4 +1,4 @@
-"""Kill, stop and continue workers at random, and compare the stream with `num_workers=0`."""
+"""Kill, stop and continue workers at random, and compare the batches with `num_workers=0`."""
 
 import argparse
 import contextlib

@@ -59,10 +59,13 @@ def _pace(times: Sequence[float]) -> float:
 
 
 def _check(batch: Any, workload: Workload) -> None:
+    values, stamps = map(np.asarray, batch[:2])
+    pairs = zip(values.shape, workload.batch_shape, strict=True)
+    shape = tuple(size if wanted else None for size, wanted in pairs)
+    found = [(shape, values.dtype), (stamps.shape, stamps.dtype)]
     expected = [
         (workload.batch_shape, np.dtype(workload.dtype)),
         ((workload.batch_size,), np.dtype(np.int64)),
     ]
-    found = [(array.shape, array.dtype) for array in map(np.asarray, batch)]
     if found != expected:
         raise ValueError(f"{workload.name} needs batches of {expected}, but got {found}")

@@ -28,15 +28,17 @@ class Workload:
     """An epoch of `size` pairs: an array of `shape` and `dtype`, and an int64.
 
     The pairs come from `load(index)` or, where there is no `load`, from the rows of `columns`.
+    A size of None is padded to the longest in each batch. `way` is how tfmpload makes the batches.
     """
 
     name: str
     batch_size: int
-    shape: tuple[int, ...]
+    shape: tuple[int | None, ...]
     dtype: type[np.generic]
     load: Callable[[int], loads.Sample] | None = None
     columns: tuple[np.ndarray, np.ndarray] | None = None
     size: int = 64_000
+    way: str = "rows"
 
     def __len__(self) -> int:
         return self.size
@@ -46,7 +48,7 @@ class Workload:
         return self.load(index)
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
+    def batch_shape(self) -> tuple[int | None, ...]:
         return (self.batch_size, *self.shape)
 
 
@@ -67,6 +69,11 @@ def _jpeg(data: Path) -> Workload:
 def _tiny(data: Path) -> Workload:
     images, _ = _fashion_mnist(data)
     return Workload("tiny", 32, (28, 28), np.float32, partial(loads.tiny, images), size=len(images))
+
+
+def _tokens(data: Path) -> Workload:
+    corpus = np.random.default_rng(0).integers(50_000, size=65_000, dtype=np.int32)
+    return Workload("tokens", 32, (None,), np.int32, partial(loads.tokens, corpus), way="pad")
 
 
 def _python(data: Path) -> Workload:
@@ -101,6 +108,7 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "large": _large,
     "jpeg": _jpeg,
     "tiny": _tiny,
+    "tokens": _tokens,
     "python": _python,
     "remote": _remote,
     "columns": _columns,

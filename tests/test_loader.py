@@ -1,4 +1,4 @@
-"""The stream of a bare loader: order, randomness, position and memory."""
+"""The batches of a bare loader: order, randomness, position and memory."""
 
 import gc
 import os

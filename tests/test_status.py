@@ -1,4 +1,4 @@
-"""A status gives exactly the rest of the stream, and one that doesn't fit is refused."""
+"""A status gives exactly the rest of the batches, and one that doesn't fit is refused."""
 
 import json
 import random

@@ -20,7 +20,7 @@ from tfmpload.status import Place, Status, StatusCodec
 class Loader:
     """Yields batches of NumPy arrays, loaded by `load(source[i])` in worker processes.
 
-    The stream depends only on the source, the seed, the epoch and the position, never on the
+    The batches depend only on the source, the seed, the epoch and the position, never on the
     workers. Iterating gives one epoch.
 
     Args:

@@ -32,7 +32,7 @@ _MISMATCHES = {
     "same_each_epoch": "another same_each_epoch",
     "seed": "another seed",
     "names": "other file names, or the same ones in another order (sort them)",
-    "global_batch_size": "another global batch size, on which this loader's stream depends",
+    "global_batch_size": "another global batch size, on which this loader's batches depend",
 }
 
 
@@ -70,7 +70,7 @@ class StatusCodec:
         return status
 
     def decode(self, status: Any, current: Place) -> Place:
-        """Raises StatusError if it is damaged, or is not about the stream of `current`."""
+        """Raises StatusError if it is damaged, or is not about the batches of `current`."""
         if not isinstance(status, Mapping):
             raise StatusError(
                 f"A status is a dict from get_status(), not {_shown(status)}. "

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks import malloc
+
 Settings = dict[str, Any]
 
 
@@ -19,6 +21,7 @@ class Loader:
         also: Settings that beat `best` on some machines. A comparison keeps the fastest of all.
         candidates: The settings that `--tune` tries on each workload.
         is_peer: Whether it competes for "best peer".
+        sets_malloc: Whether it tunes malloc by itself. For any other, the benchmark does.
     """
 
     open: Callable[..., AbstractContextManager[Any]]
@@ -26,6 +29,15 @@ class Loader:
     candidates: Mapping[str, Sequence[Settings]] = field(default_factory=dict)
     also: Mapping[str, Sequence[Settings]] = field(default_factory=dict)
     is_peer: bool = True
+    sets_malloc: bool = False
+
+    def opened(self, workload: Any, settings: Settings) -> AbstractContextManager[Any]:
+        """Call it in a process of its own. The setting `one_arena` is for malloc."""
+        own = dict(settings)
+        one_arena = own.pop("one_arena", False)
+        if not self.sets_malloc:
+            malloc.keep_freed_memory(one_arena=one_arena)
+        return self.open(workload, **own)
 
     def finalists(self, workload: str) -> list[Settings]:
         """The settings that a comparison runs; none if the loader doesn't run the workload."""

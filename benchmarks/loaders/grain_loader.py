@@ -53,6 +53,7 @@ LOADER = Loader(
         "large": {"readers": 0, "workers": 2, "prefetch": 2},
         "jpeg": {"readers": 2},
         "tiny": {"readers": 0},
+        "tokens": {"readers": 0},
         "python": {"readers": 0, "workers": 2, "prefetch": 2},
         "remote": {"readers": REMOTE_CALLS, "whole_batches": False, "buffer": 128},
     },
@@ -61,6 +62,7 @@ LOADER = Loader(
         "large": _BUSY,
         "jpeg": _BUSY,
         "tiny": _BUSY,
+        "tokens": [each for each in _BUSY if each.get("whole_batches", True)],
         "python": _BUSY,
         "remote": [
             *grid(readers=[REMOTE_CALLS], whole_batches=[False], buffer=[128, 512]),

@@ -58,6 +58,7 @@ LOADER = Loader(
         "large": {"calls": tf.data.AUTOTUNE},
         "jpeg": {"calls": 3, "threadpool": 4},
         "tiny": {"calls": 0, "prefetch": 0},
+        "tokens": {"calls": 0, "prefetch": 0},
         "python": {"calls": 1},
         "remote": {"calls": 4, "threads": REMOTE_CALLS, "threadpool": 8},
     },
@@ -73,6 +74,7 @@ LOADER = Loader(
         "large": _BUSY,
         "jpeg": _BUSY,
         "tiny": _BUSY,
+        "tokens": [each for each in _BUSY if each.get("whole_batches", True)],
         "python": _BUSY,
         "remote": [
             *grid(calls=[REMOTE_CALLS], whole_batches=[False], threadpool=[REMOTE_CALLS, 80]),

@@ -2,34 +2,53 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import tensorflow as tf
 
+import tfmpload.tf.dataset  # noqa: F401  Imported once, and not in each measurement.
+from benchmarks import loads
+from benchmarks.batches import stack
 from benchmarks.loaders.base import Loader
-from benchmarks.workloads import CORES, REMOTE_CALLS, Workload
-from tfmpload import make_dataset
+from benchmarks.workloads import CORES, REMOTE_CALLS, WORKLOADS, Workload
 
 
 @contextmanager
-def _open(workload: Workload, **settings: Any) -> Iterator[tf.data.Dataset]:
-    source = workload.columns or range(workload.size)
-    dataset = make_dataset(
-        source, workload.load, batch_size=workload.batch_size, shuffle=True, **settings
+def open_dataset(workload: Workload, **settings: Any) -> Iterator[tf.data.Dataset]:
+    package = import_module("tfmpload")  # The loader `release` exchanges it.
+
+    source, load, size = (
+        workload.columns or range(workload.size),
+        workload.load,
+        workload.batch_size,
     )
+    ways: dict[str, dict[str, Any]] = {
+        "rows": {},
+        "shard": {"shard": (0, 2), "seed": 0},
+        "string": {"load": partial(loads.with_name, load)},
+        "collate": {"collate": stack},
+        "pad": {"collate": package.Pad()},
+        "ready": {
+            "source": range(workload.size // size),
+            "load": partial(loads.whole_batch, load, size),
+            "batch_size": None,
+        },
+    }
+    options = {"source": source, "load": load, "batch_size": size, **ways[workload.way]}
+    dataset = package.make_dataset(**options, shuffle=True, **settings)
     with closing(dataset.loader):
         yield dataset.repeat()
 
 
 LOADER = Loader(
-    _open,
+    open_dataset,
     best={
-        "large": {"num_workers": CORES},
-        "jpeg": {"num_workers": CORES},
-        "tiny": {"num_workers": CORES},
-        "python": {"num_workers": CORES},
+        **{name: {"num_workers": CORES} for name in WORKLOADS},
         "remote": {"num_workers": CORES, "threads_per_worker": REMOTE_CALLS // CORES},
         "columns": {},
     },
     is_peer=False,
+    sets_malloc=True,
 )

@@ -86,6 +86,7 @@ LOADER = Loader(
         "large": {"num_workers": 2, "collate": "shared", "via": "numpy_function"},
         "jpeg": {"num_workers": 2, "collate": "shared", "prefetch": 2},
         "tiny": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
+        "tokens": {"num_workers": 0, "collate": "numpy"},
         "python": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "remote": {"num_workers": 8, "collate": "numpy", "threads": REMOTE_CALLS // 8},
     },
@@ -94,6 +95,7 @@ LOADER = Loader(
         "large": _IMAGES,
         "jpeg": _IMAGES,
         "tiny": _SMALL,
+        "tokens": _SMALL[1:],
         "python": _SMALL,
         "remote": [
             {"num_workers": workers, "collate": "numpy", "threads": REMOTE_CALLS // workers}
