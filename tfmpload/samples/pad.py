@@ -16,8 +16,10 @@ from tfmpload.samples.mismatch import difference, unlike_the_others
 from tfmpload.samples.spec import Branch, Leaf, Node, branch_of, child_name, flatten, is_leaf
 
 Shape = tuple[int, ...]
+Column = list[Array] | Array  # An array for each sample, or one array that holds their scalars.
 
-_LEAVES = {np.ndarray, int, float, bool, str, bytes}
+_SCALARS = {int, float, bool, str, bytes}
+_LEAVES = {np.ndarray, *_SCALARS}
 _CHANNELS = (1, 3, 4)
 _REAL = (int, float, np.integer, np.floating, np.bool_)
 _COMPLEX = (complex, np.complexfloating)
@@ -62,12 +64,12 @@ class Pad:
         try:
             spec = flatten(samples[0])[0]
             parts = list(_parts(spec.tree, _Part("", samples, self.value, self.multiple_of)))
-            columns = [[to_array(value, part.name) for value in part.originals] for part in parts]
+            columns = list(map(_arrays, parts))
         except ValueError:
             _find_misfit(samples)
             raise
         columns = [_alike(part, column) for part, column in zip(parts, columns, strict=True)]
-        shapes = [[array.shape for array in column] for column in columns]
+        shapes = list(map(_shapes, columns))
         return spec.build(
             [
                 _padded(part, column, own, _multiples(part, own, shapes))
@@ -155,8 +157,21 @@ def _spread(argument: str, setting: Any, default: int, node: Branch, name: str) 
     )
 
 
-def _alike(part: _Part, arrays: list[Array]) -> list[Array]:
+def _arrays(part: _Part) -> Column:
+    kinds = set(map(type, part.originals))
+    if len(kinds) == 1 and kinds <= _SCALARS:  # Labels and names: all of them at once.
+        return to_array(part.originals, part.name)
+    return [to_array(value, part.name) for value in part.originals]
+
+
+def _shapes(arrays: Column) -> list[Shape]:
+    return [array.shape for array in arrays] if isinstance(arrays, list) else [()] * len(arrays)
+
+
+def _alike(part: _Part, arrays: Column) -> Column:
     """The arrays with one dtype and number of axes. An empty list takes those of the others."""
+    if not isinstance(arrays, list):
+        return arrays
     if len({(array.dtype, array.ndim) for array in arrays}) == 1 and any(a.size for a in arrays):
         return arrays
     traits: dict[int, Hashable] = {
@@ -217,9 +232,9 @@ def _are_images(shapes: list[Shape]) -> bool:
     return len(shapes[0]) == 3 and {shape[2] for shape in shapes} in [{n} for n in _CHANNELS]
 
 
-def _padded(
-    part: _Part, arrays: list[Array], shapes: list[Shape], multiples: list[int | None]
-) -> Array:
+def _padded(part: _Part, arrays: Column, shapes: list[Shape], multiples: list[int | None]) -> Array:
+    if not isinstance(arrays, list):
+        return arrays
     shape = [len(arrays)]
     for axis, (multiple, sizes) in enumerate(
         zip(multiples, zip(*shapes, strict=True), strict=True)
@@ -240,7 +255,7 @@ def _padded(
     batch = np.full(shape, _filling(part, arrays), arrays[0].dtype)
     for row, (array, own) in enumerate(zip(arrays, shapes, strict=True)):
         if len(own) == 1:
-            batch[row, : own[0]] = array
+            batch[row, : len(array)] = array
         else:
             batch[row][tuple(map(slice, own))] = array
     padded = batch.view(Padded)
