@@ -7,7 +7,8 @@ import os
 _SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 1 << 30),
     "MALLOC_MMAP_THRESHOLD_": (-3, 1 << 30),
-    # Any other arena gives its memory back in blocks of 64 MB, whatever the thresholds are.
+    # Without it, a thread's arena gives memory back in blocks of 64 MB, whatever the thresholds.
+    "MALLOC_TOP_PAD_": (-2, 128 << 20),
     "MALLOC_ARENA_MAX": (-8, 1),
 }
 

@@ -57,7 +57,7 @@ LOADER = Loader(
         "python": {"readers": 0, "workers": 2, "prefetch": 2},
         "remote": {"readers": REMOTE_CALLS, "whole_batches": False, "buffer": 128},
     },
-    also={"large": [{"readers": 3}]},
+    also={"large": [{"readers": 3}, {"readers": 3, "one_arena": True}]},
     candidates={
         "large": _BUSY,
         "jpeg": _BUSY,

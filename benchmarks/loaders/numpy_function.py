@@ -65,6 +65,7 @@ LOADER = Loader(
     also={
         "large": [
             {"calls": 2},
+            {"calls": 2, "one_arena": True},
             {"calls": 3, "threadpool": 4},
             {"calls": 2, "whole_batches": False},
             {"calls": 4, "whole_batches": False, "threadpool": 4},
