@@ -24,6 +24,7 @@ def texts():
         ("image_folder.py", "200 images of circle, cross"),
         ("video_clips.py", "First batch: {'falling': 4, 'rolling': 4}"),
         ("text_shards.py", "Tokens: (None, None)"),
+        ("albumentations_mixup.py", "The same weights: True"),
     ],
 )
 def test_example_learns(run_script, script, line):

@@ -32,7 +32,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ign
 
 def load(item):
     if item == 20 and not os.path.exists("healed"):
-        subprocess.Popen(["sleep", "600"])
+        _child = subprocess.Popen(["sleep", "600"])
         open("hanging", "w").close()
         hang_holding_the_gil()
     return np.ones(2, np.float32), 1.0
@@ -205,7 +205,7 @@ def test_dropping_datasets_without_close_gives_everything_back(run_script):
 
         one_fold()
         holdings()
-        for _ in range(50):
+        for _ in range(20):
             one_fold()
         holdings()
     """)

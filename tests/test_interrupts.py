@@ -17,7 +17,8 @@ PACKAGE = os.path.dirname(tfmpload.__file__)
 def interrupted(function, step):
     """Raises KeyboardInterrupt in `function`, at that one of the points where a signal can.
 
-    Python handles signals as a function begins, and when a built-in one has returned.
+    Python handles signals as a function begins, and when a built-in one has returned. This gives
+    the number of such points that were passed.
     """
     steps = itertools.count()
 
@@ -33,7 +34,7 @@ def interrupted(function, step):
         pass
     finally:
         sys.setprofile(None)
-    return next(steps) > step
+    return next(steps)
 
 
 def on_another_thread(function):
@@ -59,7 +60,7 @@ def test_reading_goes_on_after_ctrl_c_at_any_point(make_loader, num_workers, col
     for step in itertools.count():
         if num_workers:
             wait_until(lambda: loader.stats()["buffer_fill"] > 0)
-        was_reached = interrupted(loader.get_batch, step)
+        was_reached = interrupted(loader.get_batch, step) > step
         first = 2 * loader.batch_idx
         assert on_another_thread(loader.get_batch).tolist() == [[first] * 3, [first + 1] * 3]
         if not was_reached and step > 150:
@@ -68,14 +69,18 @@ def test_reading_goes_on_after_ctrl_c_at_any_point(make_loader, num_workers, col
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_loader_closes_after_ctrl_c_while_it_starts(make_loader):
-    for step in itertools.count(0, 7):
+    def start_and_close(step):
         loader = make_loader(range(8), abs, batch_size=2, num_workers=1)
-        was_reached = interrupted(loader.start, step)
+        points = interrupted(loader.start, step)
         on_another_thread(loader.close)
         assert not [thread for thread in threading.enumerate() if thread.name == "tfmpload"]
-        if not was_reached:
-            break
-    assert step > 0
+        return points
+
+    # Most points lie in the look at the script's modules, which starts nothing.
+    points = min(start_and_close(-1) for _ in range(2))
+    assert points > 100
+    for step in [*range(0, points, points // 20), *range(max(points - 400, 0), points, 7)]:
+        start_and_close(step)
 
 
 @pytest.mark.parametrize(("num_workers", "signals"), [(0, 500), (1, 15)])

@@ -103,6 +103,22 @@ def test_a_cell_run_again_uses_the_edited_function_and_leaves_no_old_workers(ses
         assert len(old) == 2
 
 
+def test_a_workers_logs_and_warnings_show_in_the_cell(session):
+    cell = """
+import logging, warnings
+
+def load(i):
+    logging.getLogger("data").error("item %d is odd", i)
+    warnings.warn("mind this")
+    return i
+
+with tfmpload.Loader([7], load, batch_size=1, num_workers=1) as loader:
+    loader.get_batch()
+"""
+    shown = text_of(session.run(cell))
+    assert "item 7 is odd" in shown and "UserWarning: mind this" in shown
+
+
 def test_interrupting_a_fit_that_hangs_raises_once_and_the_dataset_works_again(session, log):
     session.run(
         f"""

@@ -118,3 +118,117 @@ def test_what_a_pydataset_cant_be_is_refused(make_loader):
     list(loader)
     with pytest.raises(tfmpload.Error, match="had 2 batches, and has 3 in epoch 1"):
         list(loader)
+
+
+def level_model():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.0), "mae")  # The loss is then the target.
+    return model
+
+
+def make_levels(*, has_hooks):
+    class Levels(keras.utils.PyDataset):
+        level = 0.0
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return np.zeros((2, 1), "f"), np.full((2, 1), self.level, "f")
+
+    class Hooked(Levels):
+        def on_epoch_end(self):
+            pass
+
+    return Hooked() if has_hooks else Levels()
+
+
+@pytest.mark.parametrize("has_hooks", [False, True])
+@pytest.mark.parametrize("event", ["on_epoch_begin", "on_epoch_end"])
+def test_a_callbacks_change_reaches_the_next_epoch(make_dataset, has_hooks, event):
+    levels = make_levels(has_hooks=has_hooks)
+    dataset = make_dataset(levels, batch_size=None)
+    levels.level = 1.0
+    steer = {event: lambda epoch, logs: setattr(levels, "level", levels.level + 1)}
+    callbacks = [keras.callbacks.LambdaCallback(**steer)]
+    history = level_model().fit(dataset, epochs=3, verbose=0, shuffle=False, callbacks=callbacks)
+    assert history.history["loss"] == ([2, 3, 4] if event == "on_epoch_begin" else [1, 2, 3])
+
+
+def test_a_pydataset_that_stays_the_same_is_sent_once(make_loader, log):
+    options = {"batch_size": None, "num_workers": 1, "setup": lambda: log.add("setup")}
+    loader = make_loader(make_levels(has_hooks=False), **options)
+    assert [len(list(loader)) for _ in range(3)] == [4] * 3
+    assert log.lines() == ["setup"]
+
+
+@pytest.mark.parametrize(("has_hooks", "steps"), [(True, 2), (True, 4), (False, 2)])
+def test_hooks_under_steps_per_epoch_are_warned_of_once(
+    make_dataset, caplog, tmp_path, has_hooks, steps
+):
+    dataset = make_dataset(make_levels(has_hooks=has_hooks), batch_size=None, num_workers=0)
+    callbacks = [tfmpload.Monitor(dataset), tfmpload.CheckpointCallback(tmp_path, dataset)]
+    options = {"steps_per_epoch": steps, "verbose": 0, "shuffle": False, "callbacks": callbacks}
+    level_model().fit(dataset.repeat(), **options)
+    assert caplog.text.count("not once in steps_per_epoch") == (has_hooks and steps != 4)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_widths_may_change_where_keras_allows_it(make_dataset, shuffle):
+    class Widths(keras.utils.PyDataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return np.ones((2, 4 + index, 3), "f"), np.ones(2, "f")
+
+    dataset = make_dataset(Widths(), batch_size=None, shuffle=shuffle, seed=0)
+    assert dataset.element_spec[0].shape.as_list() == [None, None, 3]
+    assert sorted(inputs.shape[1] for inputs, _ in dataset) == [4, 5, 6, 7, 8, 9]
+
+
+def test_a_generator_without_a_seed_in_a_hook_is_seeded_and_one_with_a_seed_goes_on(make_loader):
+    def make(seed):
+        class Own(keras.utils.PyDataset):
+            generator, order = np.random.default_rng(seed), np.arange(12)
+
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                return self.order
+
+            def on_epoch_end(self):
+                self.order = self.generator.permutation(12)
+
+        loader = make_loader(Own(), batch_size=None, seed=0, num_workers=0)
+        return [loader.get_batch().tolist() for _ in range(3)][1:]
+
+    first, second = make(None)
+    assert first != second and make(None) == [first, second]
+    twin = np.random.default_rng(4)
+    assert make(4) == [twin.permutation(12).tolist() for _ in range(2)]
+
+
+@pytest.mark.filterwarnings("ignore:The workers import TensorFlow")
+@pytest.mark.parametrize("seed", [None, 1])
+def test_the_iterators_of_an_image_data_generator(make_loader, caplog, seed):
+    from tensorflow.keras.preprocessing.image import ImageDataGenerator
+
+    def make(**options):
+        images = np.ones((24, 4, 4, 1), "f") * np.arange(4)[:, None]
+        generator = ImageDataGenerator(channel_shift_range=1.0)
+        flow = generator.flow(images, np.arange(24), batch_size=4, seed=seed)
+        return make_loader(flow, batch_size=None, seed=0, **options)
+
+    alone = make(num_workers=0)
+    first, status, second = list(alone), alone.get_status(), list(alone)
+    orders = [np.concatenate([labels for _, labels in each]).tolist() for each in (first, second)]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(24))
+    assert orders[0] != orders[1] != sorted(orders[1])
+    assert len({images.tobytes() for images, _ in first + second}) == 12
+    parallel = make()
+    assert as_bytes([*parallel, *parallel]) == as_bytes(first + second)
+    parallel.set_status(status)
+    assert as_bytes(parallel) == as_bytes(second)
+    assert "tfmpload" not in {record.name for record in caplog.records}

@@ -5,17 +5,20 @@ import ctypes
 import gc
 import ipaddress
 import json
+import logging
 import os
 import signal
 import sys
 import tempfile
 import threading
 import time
+import warnings
 
 import numpy as np
 import psutil
 import pytest
 import ray
+import support
 from ray.cluster_utils import Cluster
 from support import as_bytes, first_time, noisy, wait_until
 
@@ -83,6 +86,31 @@ class TestBothBackends:
         for batch in kept:
             assert batch["image"].flags.writeable and batch["rest"][1].flags.writeable
         assert all(batch["image"].ctypes.data % 64 == 0 for batch in kept)
+
+    def test_settings_generators_logs_and_warnings(self, on_backend, monkeypatch, caplog):
+        from PIL import ImageFile
+
+        monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+        monkeypatch.setattr(support, "SCALE", 255, raising=False)
+        monkeypatch.setenv("DATA_ROOT", "/data")
+        caplog.set_level(logging.INFO, "data")
+        held = np.random.default_rng()
+
+        def load(item):
+            logging.getLogger("data").info("item %d", item)
+            warnings.warn("mind this", RuntimeWarning, stacklevel=1)
+            settings = ImageFile.LOAD_TRUNCATED_IMAGES, support.SCALE, os.environ["DATA_ROOT"]
+            return *settings, held.random()
+
+        with (
+            pytest.warns(RuntimeWarning, match="mind this"),
+            on_backend(range(8), load, **SHUFFLED) as loader,
+        ):
+            batches = as_bytes(loader)
+        assert {f"item {item}" for item in range(8)} <= set(caplog.messages)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert batches == reference(range(8), load, **SHUFFLED)
 
     def test_collate_may_reuse_its_buffer(self, on_backend):
         scratch = np.zeros((4, 9000))

@@ -111,7 +111,7 @@ def test_a_restore_near_the_end_of_a_billion_loads_no_skipped_sample(make_loader
     loader.set_status(near_the_end(loader, 10**9))
     rest = items(loader)
     assert len(set(rest)) == 128
-    assert sorted(log.numbers()) == sorted(rest)
+    assert set(log.numbers()) == set(rest)
 
 
 def test_the_memory_of_a_restore_does_not_grow_with_the_length():

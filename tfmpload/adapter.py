@@ -40,6 +40,19 @@ class Port:
         return self.is_sharded or not self._reader.options.is_rowwise
 
     @property
+    def has_epoch_hooks(self) -> bool:
+        return (hooks := self._reader.prefetcher.hooks) is not None and hooks.has_any
+
+    @property
+    def borrows_generators(self) -> bool:
+        """Whether the user's code runs in this process, on its global generators."""
+        return self._reader.prefetcher.executor.borrows_generators
+
+    def say(self, text: str) -> None:
+        """Logs a warning, once for this loader."""
+        self._reader.notices.say(text)
+
+    @property
     def batch_bytes(self) -> int | None:
         """Of a usual batch, if that can be told from the spec or from the first batch."""
         if (spec := self.spec) is not None and self._reader.options.is_rowwise:

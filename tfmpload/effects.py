@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _exit_steps: list[Callable[[], None]] = []
+_wrapped: dict[tuple[Any, str], object] = {}
 
 
 def at_exit(step: Callable[[], None]) -> None:
@@ -63,6 +65,20 @@ def swap_wakeup_descriptor(descriptor: int) -> int:
 def swap_sigterm_handler(handler: Any) -> Any:
     """Returns the previous handler, or the default if that was not installed from Python."""
     return signal.signal(signal.SIGTERM, handler) or signal.SIG_DFL
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> bool:
+    """Has a library's function call `wrapper(original, ...)` from now on. False if it is gone."""
+    if (original := getattr(owner, name, None)) is None:
+        return False
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    if _wrapped.setdefault((owner, name), wrapped) is wrapped:
+        setattr(owner, name, wrapped)
+    return True
 
 
 def set_variable(name: str, value: str) -> None:

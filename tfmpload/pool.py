@@ -12,7 +12,6 @@ from tfmpload import checks, options
 from tfmpload.calls.job import CallJob
 from tfmpload.calls.mapper import Mapper, Run
 from tfmpload.executor import functions
-from tfmpload.executor.pickling import pack
 
 
 class Pool:
@@ -46,8 +45,7 @@ class Pool:
             None if setup is None else functions.checked("setup", setup),
             int(np.random.randint(2**53, dtype=np.int64)),
         )
-        what = "function" if setup is None else "function or setup"
-        self._mapper = Mapper(job, lambda: pack(job, what), workers)
+        self._mapper = Mapper(job, workers)
         weakref.finalize(self, self._mapper.close).atexit = False
 
     def map(

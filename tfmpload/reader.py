@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from tfmpload.batching.group import Group
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
@@ -12,6 +13,7 @@ from tfmpload.errors import Error
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.plan import Plan
 from tfmpload.samples.spec import Spec
+from tfmpload.script.notices import Notices
 from tfmpload.stats import Meter
 from tfmpload.status import Place, Status
 
@@ -36,7 +38,7 @@ class Reader:
             prefetcher.executor.nudge()
 
         self.cursor = Cursor(plan, policy.max_errors, encode, on_move)
-        self.meter = Meter()
+        self.meter, self.notices = Meter(), Notices()
         self._closings = 0
 
     @property
@@ -49,6 +51,7 @@ class Reader:
     def one_pass(self, mark: Bookmark, most: int | None = None) -> Iterator[Group]:
         """The rest of the mark's epoch. A seek ends it. `most` is as for `read`."""
         closings = self._closings
+        self.prefetcher.begin_pass()
         # After a restore, a look at the first batch may be a look at the epoch's last. So the
         # epoch then ends only when the reader comes back for more.
         may_be_a_look = mark.batch_idx > 0
@@ -94,5 +97,22 @@ class Reader:
         self.prefetcher.executor.close()
 
     def first_spec(self) -> Spec:
-        """The spec of the first batch, which is loaded if it has to be."""
-        return self.prefetcher.first_spec(self.plan, self.bookmark().position)
+        """The spec of the first batch, which is loaded if it has to be.
+
+        As under Keras, a size is None if it differs in a `PyDataset`'s batch 0 or 1.
+        """
+        position = self.bookmark().position
+        spec = self.prefetcher.first_spec(self.plan, position)
+        first_index = self.plan.example(position).indices[0]
+        for index in range(min(2, len(self.options.source)) if self.prefetcher.hooks else 0):
+            if index != first_index and (
+                other := self.prefetcher.shapes_of(self.plan, position, index)
+            ):
+                spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
+        return spec
+
+
+def _common_sizes(shape: Any, other: Any) -> Any:
+    if len(shape) != len(other):
+        return shape
+    return tuple(size if size == own else None for size, own in zip(shape, other, strict=True))

@@ -18,12 +18,14 @@ from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.samples.arrays import Array, Unfit
 from tfmpload.samples.draws import draws_for
 from tfmpload.samples.spec import Spec, flatten
+from tfmpload.script.generators import Generators
 from tfmpload.sources.columns import SHRUNK, shortest_length
 
 Outcome = tuple[int, Any, Any]  # A row, its item, and its sample or a `Failure`.
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10.0
+_MOST_LOOKS = 4
 _UNREAD: Any = object()
 
 
@@ -32,6 +34,7 @@ class Attempts(NamedTuple):
     load: Function | None  # For one item.
     combine: Function | None  # For the list of a batch's samples or items.
     policy: ErrorPolicy
+    generators: Generators
 
     def samples(
         self,
@@ -48,15 +51,16 @@ class Attempts(NamedTuple):
         """
         source, load, modules, getpid = self.source, self.load, sys.modules, os.getpid
         request, begin, task_id, pid = task.body, context.begin, task.id, context.pid
-        draws = draws_for(request.seed, "sample")
-        for row, index in draws.entering(part.draw_offset, part.rows, part.indices, request.epoch):
+        generators, draws = self.generators, draws_for(request.seed, "sample")
+        rows = generators.entering(draws, part.draw_offset, part.rows, part.indices, request.epoch)
+        for row, index in rows:
             if not begin(task_id, row) and not to_the_end:
                 return
-            had_torch, item = "torch" in modules, _UNREAD
+            item = _UNREAD
             try:
                 item = source[index]
                 outcome = row, item, item if load is None else load(item)
-                is_final = had_torch or "torch" not in modules
+                is_final = len(modules) == generators.modules_seen
             except BaseException as error:
                 is_final = False
                 if item is _UNREAD:
@@ -67,8 +71,8 @@ class Attempts(NamedTuple):
                 end_forked_child()
             if not is_final and tries_again:
                 own = part._replace(rows=[row], indices=[index])
-                again = functools.partial(self._sample_once, task, context, own)
-                outcome = self._after_retries(outcome, again, had_torch, context)
+                again = functools.partial(self.once, task, context, own)
+                outcome = self._settled(outcome, again, context)
             yield outcome
 
     def combined(
@@ -81,7 +85,8 @@ class Attempts(NamedTuple):
 
         def attempt() -> Outcome:
             context.begin(task.id, row)
-            draws_for(request.seed, "batch").enter(number, part.indices, request.epoch)
+            draws = draws_for(request.seed, "batch")
+            self.generators.enter(draws, number, part.indices, request.epoch)
             try:
                 batch = combine(list(samples))
             except Unfit as unfit:
@@ -92,30 +97,27 @@ class Attempts(NamedTuple):
                 end_forked_child()
             return row, None, batch
 
-        had_torch = "torch" in sys.modules
-        return self._after_retries(attempt(), attempt, had_torch, context)[-1]
+        return self._settled(attempt(), attempt, context)[-1]
 
-    def _sample_once(self, task: Task, context: WorkerContext, part: Part) -> Outcome:
+    def once(self, task: Task, context: WorkerContext, part: Part) -> Outcome:
+        """Loads the part's one row, whatever the deadline."""
         return next(self.samples(task, context, part, to_the_end=True, tries_again=False))
 
-    def _after_retries(
-        self,
-        outcome: Outcome,
-        again: Callable[[], Outcome],
-        had_torch: bool,
-        context: WorkerContext,
+    def _settled(
+        self, outcome: Outcome, again: Callable[[], Outcome], context: WorkerContext
     ) -> Outcome:
-        if not had_torch and "torch" in sys.modules:  # It imported torch, and found it unseeded.
+        """Calls again while the code comes upon generators that were not seeded, or raises."""
+        pause, retries, looks = _FIRST_PAUSE_SECONDS, self.policy.retries, _MOST_LOOKS
+        while True:
+            if looks and self.generators.missed_some(context.rest):
+                looks -= 1
+            elif retries and type(outcome[-1]) is Failure:
+                context.rest()
+                time.sleep(pause)
+                pause, retries = min(2 * pause, _LONGEST_PAUSE_SECONDS), retries - 1
+            else:
+                return outcome
             outcome = again()
-        pause = _FIRST_PAUSE_SECONDS
-        for _ in range(self.policy.retries):
-            if type(outcome[-1]) is not Failure:
-                break
-            context.rest()
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            outcome = again()
-        return outcome
 
     def _unread(self, index: int, error: BaseException, context: WorkerContext) -> Failure:
         """For an exception from `source[index]`."""

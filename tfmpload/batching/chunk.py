@@ -13,6 +13,7 @@ from tfmpload.batching.checker import Checker, Rows
 from tfmpload.batching.group import Group
 from tfmpload.batching.layout import Forecast, SlotLayout
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.batching.probe import Probes
 from tfmpload.batching.request import Loaded, Piece, Request
 from tfmpload.errors import Error
 from tfmpload.executor.failure import Failure
@@ -33,6 +34,7 @@ class Shared(NamedTuple):
     policy: ErrorPolicy
     checker: Checker
     forecast: Forecast
+    probes: Probes
 
 
 class Chunk(Work):
@@ -50,7 +52,7 @@ class Chunk(Work):
         self.position = span.position  # Of the next batch to be taken.
         self._next = 0  # That batch's number.
         self._counted = 0  # The batches whose samples the checker has counted.
-        self._options, _, self._checker, self._forecast = shared
+        self._options, _, self._checker, self._forecast, self._probes = shared
         self._states = bytearray(self.size)
         self._bad = BadSamples(shared.options.source, shared.policy.on_error, plan, span)
         self._slot: Slot | None = None
@@ -101,6 +103,7 @@ class Chunk(Work):
             self._layout,
             self._checker.declared,
             self._singly,
+            self._probes.offer(len(rows)),
         )
         in_place = self._slot is not None and self._forecast.has_little_text(span.size)
         return Task(next(task_ids), rows, request, in_place)
@@ -165,6 +168,9 @@ class Chunk(Work):
             tables = [array.reshape(1, array.size) for array in arrays]
             shapes = [tuple([array.shape for array in arrays])]
         bad = [each for _, each in sorted(self._bad.tolerated.pop(batch, {}).items())]
+        if self._probes.needs_one and self.span.size and not bad:
+            row, rows = batch * self.stride, 1 if self.divisible else self.stride
+            self._probes.choose(self.span, row, self.span.indices[row : row + rows].tolist())
         self._pieces.pop(batch, None)
         self._move_on(count)
         return Group(expected, tables, shapes, self.span.ends_epoch, bad)

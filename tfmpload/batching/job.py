@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
+from time import monotonic
+from typing import Any
 
 from tfmpload.batching.attempts import Attempts
 from tfmpload.batching.by_batch import load_batches
 from tfmpload.batching.by_row import load_rows
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.batching.probe import Prober
 from tfmpload.batching.request import Loaded, Request
 from tfmpload.executor.functions import resolved
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
+from tfmpload.script.generators import Generators
+from tfmpload.sources.guard import guarded
 
 
 class BatchJob:
@@ -18,18 +24,35 @@ class BatchJob:
 
     def __init__(self, options: LoadOptions, policy: ErrorPolicy, memory: int) -> None:
         self._options, self._policy, self._memory = options, policy, memory
+        self.parts = options.parts
+
+    def with_source(self, source: Any) -> BatchJob:
+        options = dataclasses.replace(self._options, source=source)
+        return BatchJob(options, self._policy, self._memory)
 
     def setup(self) -> None:
         options = self._options
-        load = None if options.load is None else resolved(options.load)
-        collate = None if options.collate is None else resolved(options.collate)
-        load, combine = (None, load) if options.load_batches else (load, collate)
-        self._attempts = Attempts(options.source, load, combine, self._policy)
+        parts = {name: resolved(part) for name, part in self.parts.items()}
         self._gatherer = options.gatherer()
         if options.setup is not None:
-            resolved(options.setup)()
+            parts["setup"]()
+        self.generators = Generators(parts)
+        source, load, collate = options.source, parts.get("load"), parts.get("collate")
+        if load is not None or collate is not None:
+            source = guarded(source, self.generators.key_types)
+        load, combine = (None, load) if options.load_batches else (load, collate)
+        self._attempts = Attempts(source, load, combine, self._policy, self.generators)
+        self._prober = Prober(self._attempts)
 
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Loaded | None]]:
+        self._prober.before(task, context)
+        began, rows = monotonic(), 0
+        for count, loaded in self._load(task, context):
+            rows += count
+            yield count, loaded
+        self._prober.count(rows, monotonic() - began)
+
+    def _load(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Loaded | None]]:
         request: Request = task.body
         layout, rows, tables = request.layout, task.rows, []
         if layout is not None:

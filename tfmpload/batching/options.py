@@ -23,6 +23,12 @@ class LoadOptions:
         """Whether each sample goes straight into its row, so that workers can share a batch."""
         return self.collate is None and not self.load_batches and not self.items_are_batches
 
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The user's code and data, by the names of their arguments."""
+        parts = {name: getattr(self, name) for name in ("source", "load", "collate", "setup")}
+        return {name: part for name, part in parts.items() if part is not None}
+
     def gatherer(self) -> Gatherer | None:
         return Gatherer.of(self.source) if self.is_rowwise and self.load is None else None
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import cast
+
+import numpy as np
 
 from tfmpload.batching.checker import Checker
 from tfmpload.batching.chunk import Chunk, Shared
 from tfmpload.batching.group import Group
 from tfmpload.batching.layout import Forecast
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.batching.probe import Probes
 from tfmpload.batching.shipping import executor_of
-from tfmpload.errors import Error
+from tfmpload.errors import Error, SampleError
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.executor.work import Size
 from tfmpload.order.plan import Plan, Position
-from tfmpload.samples.spec import Spec
+from tfmpload.samples.spec import Shapes, Spec
 from tfmpload.sources.columns import SHRUNK, is_plain, shortest_length
 from tfmpload.sources.hooks import EpochHooks
 
@@ -36,15 +40,17 @@ class Prefetcher:
     ) -> None:
         self.checker = Checker(is_rowwise=options.is_rowwise)
         self._forecast = Forecast(is_rowwise=options.is_rowwise)
-        self._shared = Shared(options, policy, self.checker, self._forecast)
+        runs_code = len(options.parts) > 1 or not is_plain(options.source)
+        self._probes = Probes(is_wanted=runs_code and workers.count not in (0, 1))
+        self._shared = Shared(options, policy, self.checker, self._forecast, self._probes)
         self._options, self._batch_size = options, batch_size
         self.executor, gatherer = executor_of(options, policy, workers, batch_size)
         self._gathers = gatherer is not None
         if gatherer is not None:
             self.checker.adopt(gatherer.spec.batched(batch_size))
             self._forecast.observe(gatherer.spec, gatherer.spec.shapes)
-        self._hooks = EpochHooks.of(options.source)
-        self._shipped_version = 0
+        self.hooks = EpochHooks.of(options.source)
+        self._shipped_version: int | None = 0  # Of the hooks. None: the user may have changed it.
         self._length, self._is_plain = len(options.source), is_plain(options.source)
         self._checks_length = True
         self._reading = ProcessLock()
@@ -79,9 +85,14 @@ class Prefetcher:
             self._is_intact = True
             if group is not None and group.ends_epoch:
                 self._checks_length = True
-                if self._hooks is not None:
-                    self._hooks.end(plan.seed, plan.epoch_of(position))
+                if self.hooks is not None:
+                    self._shipped_version = None
+                    self.hooks.end(plan.seed, plan.epoch_of(position))
             return group
+
+    def begin_pass(self) -> None:
+        """Has the next batch come from the `PyDataset` as it is now."""
+        self._shipped_version = None
 
     def start(self, plan: Plan, position: Position, *, loads: bool = True) -> None:
         """Starts the workers, and unless told otherwise has them load ahead from here."""
@@ -105,6 +116,25 @@ class Prefetcher:
         assert self.checker.first is not None
         return self.checker.first
 
+    def shapes_of(self, plan: Plan, position: Position, index: int) -> Shapes | None:
+        """Of the source's ready batch at this index, which is loaded aside. None if it is bad."""
+        with self._reading():
+            buffer = self._open(plan, position, _never)
+            assert buffer is not None
+            span = plan.example(position)
+            chunk = Chunk(
+                self._shared, plan, span._replace(indices=np.full_like(span.indices, index))
+            )
+            buffer.rearrange([chunk, *buffer.entries()])
+            self._checked(buffer, chunk, _never, 1)
+            shapes = None
+            with contextlib.suppress(SampleError):
+                shapes = chunk.take(1, can_share=False).shapes[0]
+            buffer.remove(chunk)
+            self._probes.forget()
+            self._is_intact = True
+            return shapes
+
     def expect(self, spec: Spec, *, is_declared: bool) -> None:
         with self._reading():
             self.checker.expect(spec, is_declared=is_declared)
@@ -121,12 +151,15 @@ class Prefetcher:
 
     def _open(self, plan: Plan, position: Position, gives_up: GivesUp) -> Buffer | None:
         """The buffer of running workers that have the source as it is in this epoch."""
-        if self._hooks is not None and not gives_up():
-            self._hooks.begin(plan.seed, plan.epoch_of(position))
-            if self._hooks.version != self._shipped_version:
-                self._is_intact = False
-                self.executor.update()
-                self._shipped_version = self._hooks.version
+        if self.hooks is not None and not gives_up():
+            self.hooks.begin(plan.seed, plan.epoch_of(position))
+            if self.hooks.version != self._shipped_version:
+                was_intact, self._is_intact = self._is_intact, False
+                if self.executor.update():
+                    self._probes.forget()
+                else:
+                    self._is_intact = was_intact
+                self._shipped_version = self.hooks.version
         if self._checks_length:
             self._check_length()
         if (buffer := self.executor.start(gives_up)) is not None:
@@ -137,7 +170,10 @@ class Prefetcher:
 
     def _check_length(self) -> None:
         """The `len` of the user's own class may be slow, so that is asked once in each epoch."""
-        if (length := shortest_length(self._options.source)) < self._length:
+        length = self._length
+        with contextlib.suppress(Exception):  # As from a closed file. Loading will name the cause.
+            length = shortest_length(self._options.source)
+        if length < self._length:
             raise Error(f"The source has shrunk from {self._length} items to {length}. {SHRUNK}")
         self._checks_length = self._is_plain
 
@@ -196,6 +232,7 @@ class Prefetcher:
             return front
         self._until_refill, capacity, length = 0, self._capacity(), self._chunk_length()
         kept = [chunk for chunk in _chunks(buffer) if chunk.plan is plan]
+        self._probes.forget()
         while kept and (passed := plan.distance(kept[0].position, position)):
             if passed >= kept[0].left:
                 del kept[0]
@@ -224,8 +261,8 @@ class Prefetcher:
         chunks, length = _chunks(buffer) or [front], self._chunk_length()
         missing = self._capacity() + leaving - sum(chunk.left for chunk in chunks)
         last, fresh = chunks[-1], []
-        # With hooks, the source of the next epoch doesn't exist yet.
-        while missing >= length and not (self._hooks and last.span.ends_epoch):
+        # A `PyDataset` may be changed between epochs, by its hooks or by a callback.
+        while missing >= length and not (self.hooks and last.span.ends_epoch):
             span = last.plan.span(last.plan.advance(last.position, last.left), length)
             fresh.append(last := Chunk(self._shared, last.plan, span))
             missing -= span.batches

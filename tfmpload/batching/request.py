@@ -22,6 +22,15 @@ class Part(NamedTuple):
     draw_offset: int  # Added to a row, it gives the row's draw number.
 
 
+class Probe(NamedTuple):
+    """What a worker is to load again, as a check. See `probe.py`."""
+
+    number: int
+    epoch: int
+    first_draw: int
+    indices: list[int]
+
+
 class Request(NamedTuple):
     """The body of a task. Rows and batches are counted from the start of the chunk."""
 
@@ -35,6 +44,7 @@ class Request(NamedTuple):
     layout: SlotLayout | None
     declared: Spec | None  # From `output_signature`.
     singly: frozenset[int]  # With `load_batches`: batches in which to try each item alone first.
+    probe: Probe | None
 
     def parts(self, rows: list[int]) -> Iterator[Part]:
         indices, size, start = self.indices.tolist(), self.size, 0

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
 from tfmpload.batching.job import BatchJob
 from tfmpload.batching.layout import SMALL_BYTES
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
@@ -12,12 +9,10 @@ from tfmpload.executor import resources
 from tfmpload.executor.backends import executor_for
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.inline import InlineExecutor
-from tfmpload.executor.payload import Payload
-from tfmpload.executor.pickling import pack
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.sources.columns import guarded, map_columns
+from tfmpload.executor.shipment import Packer
 from tfmpload.sources.gather import Gatherer
-from tfmpload.sources.packed import packed
+from tfmpload.sources.pydataset import Batches
 
 
 def executor_of(
@@ -27,26 +22,10 @@ def executor_of(
 
     If the caller is to gather them, this also returns the gatherer.
     """
-
-    def job(source: Any = options.source) -> BatchJob:
-        if options.load is not None or options.collate is not None:
-            source = map_columns(source, guarded)
-        own = dataclasses.replace(options, source=source)
-        return BatchJob(own, policy, resources.available_memory())
-
-    def pack_job() -> Payload:
-        try:
-            return pack(job(map_columns(options.source, packed)), "The loading code")
-        except TypeError:
-            for name in ("source", "load", "collate", "setup"):  # Name the part that is at fault.
-                try:
-                    pack(getattr(options, name), name)
-                except TypeError as error:
-                    raise error from error.__cause__
-            raise
-
+    job = BatchJob(options, policy, resources.available_memory())
     if not workers.count and workers.backend == "processes" and options.setup is None:
         gatherer = options.gatherer()
         if gatherer and gatherer.is_in_memory and gatherer.spec.nbytes(batch_size) <= SMALL_BYTES:
             return InlineExecutor(job, runs_user_code=False), gatherer
-    return executor_for(job, pack_job, workers, can_drop=True), None
+    packer = Packer(job, may_change=isinstance(options.source, Batches))
+    return executor_for(job, packer, workers, can_drop=True), None

@@ -5,6 +5,7 @@ The job does its own pickling, so that a value which can't travel fails only its
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import sys
@@ -19,6 +20,8 @@ from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
 from tfmpload.executor.pickling import dumps_with
 from tfmpload.executor.protocol import Region, Task, WorkerContext
 from tfmpload.samples.draws import draws_for
+from tfmpload.script.generators import Generators
+from tfmpload.sources.guard import guarded
 
 _CALLS_PER_ROUND = 1 << 40
 
@@ -69,17 +72,28 @@ class CallJob:
         seed: int,
         source: Any = None,
     ) -> None:
-        self._given, self._setup, self._seed, self._source = function, setup, seed, source
+        given = {"source": source, "function": function, "setup": setup}
+        self.parts = {name: part for name, part in given.items() if part is not None}
+        self._seed = seed
         self._script_classes = frozenset(
             name
             for name, value in list(vars(sys.modules["__main__"]).items())
             if issubclass(type(value), type) and value.__module__ == "__main__"
         )
 
+    def with_source(self, source: Any) -> CallJob:
+        job = copy.copy(self)
+        job.parts = {**self.parts, "source": source}
+        return job
+
     def setup(self) -> None:
-        self._function = resolved(self._given)
-        if self._setup is not None:
-            resolved(self._setup)()
+        parts = {name: resolved(part) for name, part in self.parts.items()}
+        if "setup" in parts:
+            parts["setup"]()
+        self.generators, self._function = Generators(parts), parts["function"]
+        self._source = (
+            guarded(parts["source"], self.generators.key_types) if "source" in parts else None
+        )
 
     def call(self, item: Any) -> Any:
         return self._function(item)
@@ -94,16 +108,21 @@ class CallJob:
             item = _received(sent, context)
         except BaseException as error:
             return untransferable("can't be unpickled in a worker", error, context)
-        draws_for(self._seed, "sample").enter(round_ * _CALLS_PER_ROUND + place, place, round_)
-        fetched = []  # Of any other item, the parent has its own copy.
-        try:
-            if self._source is not None:
-                fetched.append(item := self._source[item])
-            result = self.call(item)
-        except BaseException as error:
-            return Failure.of(error, context, *fetched)
-        if os.getpid() != context.pid:
-            end_forked_child()
+        draws, number = draws_for(self._seed, "sample"), round_ * _CALLS_PER_ROUND + place
+        # A pool's function may have effects, so only a source's item is ever loaded again.
+        for _ in range(1 if self._source is None else 2):
+            self.generators.enter(draws, number, place, round_)
+            fetched = []  # Of any other item, the parent has its own copy.
+            try:
+                if self._source is not None:
+                    fetched.append(self._source[item])
+                result = self.call(fetched[0] if fetched else item)
+            except BaseException as error:
+                return Failure.of(error, context, *fetched)
+            if os.getpid() != context.pid:
+                end_forked_child()
+            if not self.generators.missed_some(context.rest):
+                break
         if context.in_caller or is_atom(result):
             return Plain(result)
         try:

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tfmpload.calls.job import CallJob, Plain
@@ -18,8 +18,8 @@ from tfmpload.executor.backends import executor_for
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import WorkerOptions
+from tfmpload.executor.shipment import Packer
 
 _READ_AHEAD_SECONDS = 0.05  # How long slow items may hold back a result that is ready.
 
@@ -115,8 +115,8 @@ class Run:
 class Mapper:
     """Runs one map after the other on the workers of a job, which start with the first."""
 
-    def __init__(self, job: CallJob, pack: Callable[[], Payload], workers: WorkerOptions) -> None:
-        self._executor = executor_for(lambda: job, pack, workers, can_drop=False)
+    def __init__(self, job: CallJob, workers: WorkerOptions) -> None:
+        self._executor = executor_for(job, Packer(job), workers, can_drop=False)
         self._rounds = itertools.count()
         self._run: weakref.ref[Run] | None = None  # Its items may refer to the pool.
         self._lock = ProcessLock()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +11,7 @@ from tfmpload.executor.inline import InlineExecutor
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.processes.backend import ProcessBackend
 from tfmpload.executor.protocol import Backend, Job, WorkerOptions
+from tfmpload.executor.shipment import Packer
 from tfmpload.executor.workers import WorkerExecutor
 
 
@@ -25,18 +25,11 @@ def checked(backend: Any) -> str:
     return name
 
 
-def executor_for(
-    make_job: Callable[[], Job],
-    pack_job: Callable[[], Payload],
-    options: WorkerOptions,
-    *,
-    can_drop: bool,
-) -> Executor:
-    """`make_job` gives the job for the caller's own process, and `pack_job` the workers' copy."""
+def executor_for(job: Job, packer: Packer, options: WorkerOptions, *, can_drop: bool) -> Executor:
     if options.count == 0:
-        return InlineExecutor(make_job)
+        return InlineExecutor(job)
     backend = _ray_backend if options.backend == "ray" else ProcessBackend
-    return WorkerExecutor(backend, pack_job, options, can_drop=can_drop)
+    return WorkerExecutor(backend, packer, options, can_drop=can_drop)
 
 
 def _ray_backend(job: Payload, threads: int) -> Backend:

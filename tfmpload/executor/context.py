@@ -14,6 +14,7 @@ from tfmpload.executor.heartbeat import ROW_BITS, ROW_OFFSET
 from tfmpload.executor.protocol import Region
 from tfmpload.executor.shared_memory import Segments
 from tfmpload.samples.arrays import Array
+from tfmpload.script.libraries import Libraries
 
 
 class ThreadContext:
@@ -79,4 +80,6 @@ class Contexts:
     def own(self) -> ThreadContext:
         if not hasattr(self._local, "context"):
             self._local.context = ThreadContext(self)
+            if Libraries.current and threading.current_thread() is not threading.main_thread():
+                Libraries.current.apply_to_thread()
         return self._local.context  # type: ignore[no-any-return]

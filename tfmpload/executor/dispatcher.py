@@ -16,12 +16,14 @@ from tfmpload import effects
 from tfmpload.errors import Error
 from tfmpload.executor import budget
 from tfmpload.executor.buffer import Buffer
-from tfmpload.executor.protocol import REVIEW_SECONDS, Backend, WorkerOptions
+from tfmpload.executor.protocol import REVIEW_SECONDS, Backend, Reported, WorkerOptions
+from tfmpload.executor.relay import Relay
 from tfmpload.executor.scheduler import Scheduler
 from tfmpload.executor.supervisor import Supervisor
 from tfmpload.executor.work import Work
 
 _JOIN_SECONDS = 10
+_LAST_REPORTS_SECONDS = 2.0
 
 _running: dict[int, Dispatcher] = {}  # By the id of the thread.
 _exiting = threading.Event()
@@ -30,12 +32,12 @@ _exiting = threading.Event()
 class Dispatcher:
     """Owns the backend from `start` on, and closes it once the buffer has been stopped."""
 
-    def __init__(self, backend: Backend, options: WorkerOptions) -> None:
+    def __init__(self, backend: Backend, options: WorkerOptions, relay: Relay) -> None:
         self.backend, self.buffer = backend, Buffer(backend.wake)
         self.scheduler = Scheduler(options.threads, backend.message_seconds)
         self.supervisor = Supervisor(backend, options, self.scheduler, self.buffer.lock)
         self.spare_bytes = 0  # The consumer sets it. See `Backend.keep_spare`.
-        self.pid = os.getpid()
+        self.pid, self._relay = os.getpid(), relay
         self._thread = threading.Thread(target=self._run, name="tfmpload", daemon=True)
 
     def start(self) -> None:
@@ -58,6 +60,7 @@ class Dispatcher:
             self.buffer.stop(error)
         finally:
             self.backend.close()
+            self._relay.flush(_LAST_REPORTS_SECONDS)
             del _running[threading.get_ident()]
 
     def _dispatch(self) -> None:
@@ -77,7 +80,10 @@ class Dispatcher:
 
     def _listen(self) -> None:
         for event in self.backend.wait(REVIEW_SECONDS if self.supervisor.is_busy else None):
-            self.supervisor.handle(event)
+            if isinstance(event, Reported):
+                self._relay.add(event.reports)
+            else:
+                self.supervisor.handle(event)
 
     def _notify(self) -> None:
         with self.buffer.lock:

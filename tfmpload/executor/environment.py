@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import platform
 
+import psutil
+
 # glibc would give each decoded image back to the kernel, and fault its pages in again for the next.
 MALLOC_KEEPS_BYTES = 128 << 20
 _OLD_GLIBC_MMAP_LIMIT = 32 << 20
@@ -31,6 +33,13 @@ def worker_environment() -> dict[str, str]:
     defaults["MALLOC_TRIM_THRESHOLD_"] = str(MALLOC_KEEPS_BYTES)
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     return {**chosen, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
+def set_by_the_script() -> dict[str, str]:
+    """For workers that don't inherit this process's environment."""
+    first = psutil.Process().environ()
+    changed = {name: value for name, value in os.environ.items() if first.get(name) != value}
+    return {name: value for name, value in changed.items() if not name.startswith("RAY_")}
 
 
 def _mmap_threshold() -> int:

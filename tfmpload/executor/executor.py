@@ -29,6 +29,7 @@ class Executor(ABC):
     """
 
     in_caller = False
+    borrows_generators = False  # Whether the user's code draws from this process's own.
     shares_memory = True  # Whether `allocate` can give slots.
 
     def __init__(self) -> None:
@@ -77,8 +78,8 @@ class Executor(ABC):
     def allocate(self, nbytes: int) -> Slot | None: ...
 
     @abstractmethod
-    def update(self) -> None:
-        """Has later work run the job as it is now, after a change to its source."""
+    def update(self) -> bool:
+        """Has later work run the job as it is now. False if the workers have that already."""
 
     def figures(self) -> Figures:
         return Figures()

@@ -32,7 +32,8 @@ def checked(argument: str, function: Any) -> Function | InFile:
     return InFile(str(file), name)
 
 
-def resolved(function: Function | InFile) -> Function:
+def resolved(function: Any) -> Any:
+    """The function that an `InFile` names. Anything else stays as it is."""
     if not isinstance(function, InFile):
         return function
     file = Path(function.path)
@@ -42,7 +43,7 @@ def resolved(function: Function | InFile) -> Function:
     found = getattr(module, function.name, None)
     if not callable(found):
         raise AttributeError(f"{file} defines no function {function.name!r}.")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _imported(file: Path, name: str) -> Any:

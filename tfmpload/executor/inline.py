@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable
 from typing import Any
@@ -43,15 +44,15 @@ class InlineExecutor(Executor):
 
     in_caller = True
 
-    def __init__(self, make_job: Callable[[], Job], *, runs_user_code: bool = True) -> None:
+    def __init__(self, job: Job, *, runs_user_code: bool = True) -> None:
         super().__init__()
-        self._make_job, self._runs_user_code = make_job, runs_user_code
+        self._given, self.borrows_generators = job, runs_user_code
 
     def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
         while not work.is_ready:
             task = work.claim(len(work.waiting), self.allocate)
-            if self._runs_user_code:
-                with_generators_restored(self._run, work, task)
+            if self.borrows_generators:
+                with_generators_restored(self._job.generators.restored_after, self._run, work, task)
             else:
                 self._run(work, task)
         return True
@@ -63,11 +64,14 @@ class InlineExecutor(Executor):
         memory = aligned_empty((nbytes,), np.dtype(np.uint8))
         return Slot(memory, memory)
 
-    def update(self) -> None:
-        """The job refers to the source itself."""
+    def update(self) -> bool:
+        """The job refers to the source itself, and nothing is loaded ahead."""
+        if self.buffer is not None:
+            self._job.generators.expect_more()
+        return True
 
     def _open(self) -> Buffer:
-        self._job = self._make_job()
+        self._job = copy.copy(self._given)
         try:
             with_generators_restored(self._job.setup)
         except Exception as error:

@@ -3,35 +3,69 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import io
 import mmap
 import os
+import pickle
 import random
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
 import numpy as np
+from numpy.random.mtrand import get_bit_generator
 
 from tfmpload.executor.payload import Payload
 from tfmpload.samples.arrays import Array
-from tfmpload.samples.draws import torch_generator
+from tfmpload.samples.draws import python_generator, torch_generator
+from tfmpload.script.kinds import is_image_iterator
+from tfmpload.script.walk import CACHED_FUNCTION, is_importable
 from tfmpload.sources import pydataset
 
-_CACHED_FUNCTION = type(functools.cache(abs))
+_COMPARED_BYTES = 4 << 20
 
 
-def pack(value: Any, what: str) -> Payload:
-    """Raises a TypeError that calls the value `what`, if it can't be pickled."""
+def pack(value: Any, what: str, stand_ins: Mapping[int, Any] | None = None) -> Payload:
+    """Raises a TypeError that calls the value `what`, if it can't be pickled.
+
+    `stand_ins` go in the place of the objects that have those ids. With any, open it by `unpack`.
+    """
+    pickler = functools.partial(_SwappingPickler, stand_ins) if stand_ins else _Pickler
     try:
-        return Payload.of(value, functools.partial(dumps_with, _Pickler))
+        return Payload.of(value, functools.partial(dumps_with, pickler))
     except Exception as error:
         raise TypeError(
             f"{what} can't be sent to the workers: {type(error).__name__}: {error}\n"
             "It holds or refers to something that can't be pickled, such as an open file, a lock "
             "or a connection. Create that inside setup() or load(), or pass num_workers=0."
         ) from error
+
+
+def unpack(payload: Payload) -> Any:
+    return _Unpickler(io.BytesIO(payload.parts[0]), buffers=payload.parts[1:]).load()
+
+
+def pickle_alike(first: Any, second: Any) -> bool:
+    """False also for values that are too large to compare, or contain themselves."""
+    files = _SmallFile(), _SmallFile()
+    try:
+        for value, file in zip((first, second), files, strict=True):
+            pickler = _Pickler(file, 4)
+            pickler.fast = True  # Without a memo, it doesn't matter which strings are one object.
+            pickler.dump(value)
+    except Exception:
+        return first is second
+    return files[0].getvalue() == files[1].getvalue()
+
+
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() > _COMPARED_BYTES:
+            raise OverflowError
+        return super().write(data)
 
 
 def dumps_with(make_pickler: Any, value: Any, protocol: int, **options: Any) -> bytes:
@@ -43,10 +77,14 @@ def dumps_with(make_pickler: Any, value: Any, protocol: int, **options: Any) -> 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # After `from random import choice`, a copy of the generator behind it would go unseeded.
-        if isinstance(value, random.Random) and value is _python_generator():
+        if isinstance(value, random.Random) and value is python_generator():
             return _python_generator, ()
+        if type(value) is random.SystemRandom:  # It refuses to be pickled, though it has no state.
+            return random.SystemRandom, ()
         if isinstance(value, np.random.RandomState) and value is _numpy_generator():
             return _numpy_generator, ()
+        if value is get_bit_generator():
+            return _numpy_bit_generator, ()
         if isinstance(value, np.ndarray):
             return _reduce_array(value)
         if (torch := sys.modules.get("torch")) and (reduced := _reduce_torch(value, torch)):
@@ -55,27 +93,53 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_hdf5(value)
         if pydataset.is_keras_base(value):
             return pydataset.stand_in, ()
+        if is_image_iterator(value):
+            return pydataset.reduce_image_iterator(value)
+        if value is getattr(sys.modules.get("absl.flags"), "FLAGS", self):
+            return _absl_flags, ()
         if type(value) is types.CodeType:  # cloudpickle drops the file name that tracebacks show.
             return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
-        if type(value) is _CACHED_FUNCTION and not _is_importable(value):
+        if type(value) is CACHED_FUNCTION and not is_importable(value):
             # Pickle knows it only by name, and the workers don't run the user's script.
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
+class _SwappingPickler(_Pickler):
+    def __init__(self, stand_ins: Mapping[int, Any], *arguments: Any, **options: Any) -> None:
+        self._stand_ins = stand_ins
+        super().__init__(*arguments, **options)
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._stand_ins.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        # A closure or lambda from a module that the worker imports keeps that module's globals.
+        if type(value) is types.FunctionType and id(value.__globals__) in self._stand_ins:
+            self.globals_ref[id(value.__globals__)] = value.__globals__
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, stand_in: Any) -> Any:
+        return stand_in
+
+
 def _python_generator() -> Any:
+    """Through the module, whose first use has a worker seed this generator from then on."""
     return random.seed.__self__  # type: ignore[attr-defined]
+
+
+def _absl_flags() -> Any:
+    return importlib.import_module("absl.flags").FLAGS
+
+
+def _numpy_bit_generator() -> Any:
+    return get_bit_generator()
 
 
 def _numpy_generator() -> Any:
     return np.random.rand.__self__  # type: ignore[attr-defined]
-
-
-def _is_importable(function: Any) -> bool:
-    found = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
-    for name in getattr(function, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    return found is function
 
 
 def _code(make: Any, arguments: tuple[Any, ...], file: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tfmpload.executor.payload import Payload
 from tfmpload.samples.arrays import Array
+from tfmpload.script.generators import Generators
 
 # Stands for a row while a task works on a whole batch at once. `ALL_ROWS - n` is the n-th batch.
 ALL_ROWS = -1
@@ -74,6 +75,12 @@ class WorkerContext(Protocol):
 class Job(Protocol):
     """The code that every worker gets a copy of."""
 
+    parts: dict[str, Any]  # All that it holds of the user's, by the names of their arguments.
+    generators: Generators  # From `setup` on.
+
+    def with_source(self, source: Any) -> Job:
+        """A copy that reads the same items from elsewhere."""
+
     def setup(self) -> None: ...
 
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Any]]:
@@ -101,6 +108,13 @@ class Finished(NamedTuple):
     has_tensorflow: bool
 
 
+class Reported(NamedTuple):
+    """See `script/reporting.py`. It comes before the results of the rows that it is about."""
+
+    worker: int
+    reports: list[bytes]
+
+
 class Failed(NamedTuple):
     """The job could not be unpickled or set up."""
 
@@ -114,7 +128,7 @@ class Died(NamedTuple):
     from_outside: bool  # Killed, and so perhaps through no fault of its own.
 
 
-Event = Ready | Progressed | Finished | Failed | Died
+Event = Ready | Progressed | Finished | Reported | Failed | Died
 
 
 class Activity(NamedTuple):

@@ -17,7 +17,6 @@ from tfmpload.executor.protocol import (
     Activity,
     Backend,
     Died,
-    Event,
     Failed,
     Finished,
     Progressed,
@@ -72,7 +71,7 @@ class Supervisor:
         states = list(self._scheduler.workers.values())
         return len(states) < len(self.records) or any(state.messages for state in states)
 
-    def handle(self, event: Event) -> None:
+    def handle(self, event: Ready | Progressed | Finished | Failed | Died) -> None:
         if isinstance(event, Progressed):
             self._idle_deaths = 0
             self.records[event.worker].heard = time.monotonic()

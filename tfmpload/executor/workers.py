@@ -14,6 +14,8 @@ from tfmpload.executor.dispatcher import Dispatcher
 from tfmpload.executor.executor import Executor, Figures, GivesUp
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Backend, Slot, WorkerOptions
+from tfmpload.executor.relay import Relay
+from tfmpload.executor.shipment import Packer
 from tfmpload.executor.work import Size, Work
 
 # A buffer of the default size goes beyond what keeps the workers busy only within these.
@@ -27,13 +29,14 @@ class WorkerExecutor(Executor):
     def __init__(
         self,
         backend: Callable[[Payload, int], Backend],
-        pack_job: Callable[[], Payload],
+        packer: Packer,
         options: WorkerOptions,
         *,
         can_drop: bool,
     ) -> None:
         super().__init__()
-        self._backend, self._pack_job, self._options = backend, pack_job, options
+        self._backend, self._packer, self._options = backend, packer, options
+        self._relay, self._relay_pid = Relay(packer.notices), os.getpid()
         self._can_drop = can_drop
         self._dispatcher: Dispatcher | None = None
         self._size: Size | None = None  # The latest that `capacity` was asked about.
@@ -45,6 +48,7 @@ class WorkerExecutor(Executor):
             is_ready = work.is_ready
         if not is_ready and not self._block(buffer, work, gives_up):
             return False
+        self._relay.catch_up()
         dispatcher = self._dispatcher
         if dispatcher and dispatcher.supervisor.has_tensorflow:
             self._warn_of_tensorflow()
@@ -85,10 +89,13 @@ class WorkerExecutor(Executor):
         dispatcher = self._dispatcher
         return dispatcher.backend.allocate(nbytes) if dispatcher else None
 
-    def update(self) -> None:
+    def update(self) -> bool:
         dispatcher = self._dispatcher if self.buffer else None
-        if dispatcher and not dispatcher.backend.update(self._pack_job()):
+        if dispatcher is None or (job := self._packer.repack()) is None:
+            return False
+        if not dispatcher.backend.update(job):
             self.close()
+        return True
 
     def figures(self) -> Figures:
         if (dispatcher := self._dispatcher) is None or self.buffer is None:
@@ -120,9 +127,11 @@ class WorkerExecutor(Executor):
         return True
 
     def _open(self) -> Buffer:
-        backend = self._backend(self._pack_job(), self._options.threads)
+        backend = self._backend(self._packer.pack(), self._options.threads)
+        if self._relay_pid != os.getpid():  # Its thread has stayed behind in a fork's parent.
+            self._relay, self._relay_pid = Relay(self._packer.notices), os.getpid()
         self.shares_memory = backend.shares_memory
-        self._dispatcher = dispatcher = Dispatcher(backend, self._options)
+        self._dispatcher = dispatcher = Dispatcher(backend, self._options, self._relay)
         budget.join(self)
         dispatcher.spare_bytes = budget.surplus_bytes()
         dispatcher.start()

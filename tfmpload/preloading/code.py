@@ -9,24 +9,13 @@ import ast
 import contextlib
 import dis
 import functools
-import os
-import site
-import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-_LIBRARIES = tuple(
-    os.path.join(os.path.realpath(str(folder)), "")
-    for folder in (
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        sysconfig.get_path("stdlib"),
-        Path(__file__).parents[1],
-    )
-)
+from tfmpload.script import files
+
 _CACHE_WRAPPER = type(functools.cache(len))
 _WRAPPERS = {
     staticmethod: "__func__",
@@ -82,7 +71,7 @@ def _function(function: types.FunctionType) -> tuple[Any, ...]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It has no value yet.
             closure.append(cell.cell_contents)
-    if _is_library(function.__code__.co_filename):
+    if files.is_library(function.__code__.co_filename):
         wrapped = getattr(function, "__wrapped__", None)
         made_with = tuple(closure) if wrapped is None else wrapped
         return *_library_name(function), made_with
@@ -100,7 +89,7 @@ def _function(function: types.FunctionType) -> tuple[Any, ...]:
         tuple(closure),
         used,
         tuple(_module_members([*used.values(), *closure], attributes, set())),
-        _syntax(_files(imports, []), []),
+        _syntax(files.named(imports, [], files.is_library), []),
     )
 
 
@@ -140,48 +129,12 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _syntax(files: list[Path], folders: list[str]) -> tuple[str, ...]:
+def _syntax(paths: list[Path], folders: list[str]) -> tuple[str, ...]:
     """Files that may not be imported here, without their comments and layout."""
-    trees: dict[Path, str] = {}
-    while files:
-        if (file := files.pop()) in trees:
-            continue
-        try:
-            tree = ast.parse(file.read_bytes(), file)
-        except (SyntaxError, ValueError, OSError):  # If it is ever imported, a worker will tell.
-            continue
-        trees[file] = ast.dump(tree)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                files += _files([alias.name for alias in node.names], folders)
-            elif isinstance(node, ast.ImportFrom):
-                base = node.module or ""
-                names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
-                files += _files(names, [str(file.parent)] if node.level else folders)
-    return tuple(trees.values())
-
-
-def _files(modules: list[str], folders: list[str]) -> list[Path]:
-    """The user's files by these module names, found without importing anything."""
-    candidates = (
-        os.path.join(folder, *module.split(".")) + ending
-        for module in filter(None, modules)
-        for folder in (*folders, *sys.path)
-        for ending in (".py", "/__init__.py")
-    )
-    found = (file for file in candidates if os.path.isfile(file) and not _is_library(file))
-    return [Path(file).resolve() for file in found]
+    trees = files.with_their_imports(paths, folders, files.is_library)
+    return tuple(ast.dump(tree) for _, tree in trees)
 
 
 def _is_own(module_name: str) -> bool:
-    module = sys.modules.get(module_name)
-    if module is None or module_name == "__main__":
-        return module_name == "__main__" or str(module_name).partition(".")[0] not in sys.modules
-    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
-    return place is not None and not _is_library(place)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_library(file: str) -> bool:
-    path = os.path.realpath(file)
-    return file.startswith("<frozen") or path.startswith(_LIBRARIES) or "/site-packages/" in path
+    """Stored fingerprints count a library outside of Python's own folders as the user's code."""
+    return files.is_own(module_name, files.is_library)

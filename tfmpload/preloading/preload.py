@@ -13,14 +13,11 @@ from tfmpload import options
 from tfmpload.calls.job import CallJob
 from tfmpload.calls.mapper import Mapper
 from tfmpload.executor import functions
-from tfmpload.executor.payload import Payload
-from tfmpload.executor.pickling import pack
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.preloading.fingerprint import fingerprint
 from tfmpload.preloading.records import Record, encode
 from tfmpload.preloading.source import in_memory
-from tfmpload.sources.columns import as_source, guarded, map_columns
-from tfmpload.sources.packed import packed
+from tfmpload.sources.columns import as_source
 
 _SEED = 0  # Fixed, so that a file that is reused holds what a new run would give.
 
@@ -63,14 +60,7 @@ class _RecordJob(CallJob):
 
 def _records(source: Any, load: Any, workers: WorkerOptions) -> Generator[Record, None, None]:
     """Starts no worker until the first record is asked for."""
-    rows = map_columns(source, guarded)
-
-    def pack_job() -> Payload:
-        return pack(_RecordJob(load, None, _SEED, map_columns(rows, packed)), "source or load")
-
-    with contextlib.closing(
-        Mapper(_RecordJob(load, None, _SEED, rows), pack_job, workers)
-    ) as mapper:
+    with contextlib.closing(Mapper(_RecordJob(load, None, _SEED, source), workers)) as mapper:
         run = mapper.begin(iter(range(len(source))), source)
         yield from _with_progress(run.results(raises=True), len(source))
 

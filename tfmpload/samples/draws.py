@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
@@ -27,8 +28,23 @@ class SampleInfo(NamedTuple):
     epoch: int
 
 
+class Owner(Protocol):
+    """Whoever looks after the other generators of the code that loads a sample."""
+
+    seeders: list[Seeder]
+
+    def note_unseeded(self, place: object) -> None: ...
+
+    def say(self, text: str) -> None: ...
+
+
+Seeder = Callable[["Draws", int], None]
+# Its draws, number, index, epoch and owner, and a list for `script/unseeded.py`.
+Sample = tuple["Draws", int, Any, int, Owner, list[object]]
+
+
 class _ThreadState(threading.local):
-    sample: tuple[Draws, int, Any, int] | None = None  # draws, number, index, epoch
+    sample: Sample | None = None
     generator: np.random.Generator | None = None
     generator_is_for: object = None
 
@@ -36,7 +52,8 @@ class _ThreadState(threading.local):
 @dataclass(slots=True)
 class _ProcessState:
     seeds_python: bool = True
-    only_sample: tuple[Draws, int, Any, int] | None = None
+    only_sample: Sample | None = None
+    is_worker: bool = False
     has_one_thread: bool = False
 
 
@@ -52,26 +69,23 @@ class Draws:
         self._numpy_key = derive_key(seed, purpose, "numpy")
         self._masks = divmod(derive_key(seed, purpose, "globals"), 1 << 32)
 
-    def enter(self, number: int, index: Any, epoch: int) -> None:
-        """Makes this the current sample, and seeds the global generators for it."""
-        for _ in self.entering(number, (0,), (index,), epoch):
-            pass
-
     def entering(
-        self, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int
+        self, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int, owner: Owner
     ) -> Iterator[tuple[int, Any]]:
         """Yields each row and its index, having entered the sample of number `first + row`."""
         (memory, install), thread, process = global_twister(), vars(_thread), _process
-        modules, key = sys.modules, self._numpy_key
+        modules, key, seeders = sys.modules, self._numpy_key, owner.seeders
         for row, index in zip(rows, indices, strict=True):
             number = first + row
-            thread["sample"] = process.only_sample = (self, number, index, epoch)
+            thread["sample"] = process.only_sample = (self, number, index, epoch, owner, [])
             fill_state(memory, key, number)
             install()
             if process.seeds_python:
                 self.seed_python(number)
             if "torch" in modules:
                 self._seed_torch(number)
+            for seed in seeders:
+                seed(self, number)
             yield row, index
 
     def seed_python(self, number: int) -> None:
@@ -97,14 +111,33 @@ def torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
-def _current() -> tuple[Draws, int, Any, int] | None:
+def python_generator() -> Any:
+    return _seed_python.__self__  # type: ignore[attr-defined]
+
+
+def global_states() -> tuple[Any, ...]:
+    """A value that changes when a global generator is drawn from."""
+    python = python_generator().getstate() if _process.seeds_python else None
+    torch = None if (own := torch_generator()) is None else own.get_state().numpy().tobytes()
+    return python, pickle.dumps(get_bit_generator().state), torch
+
+
+def is_worker() -> bool:
+    return _process.is_worker
+
+
+def has_several_threads() -> bool:
+    return _process.is_worker and not _process.has_one_thread
+
+
+def current_sample() -> Sample | None:
     # A thread that `load` started belongs to the sample too, if only one is loaded at a time.
     return _thread.sample or (_process.only_sample if _process.has_one_thread else None)
 
 
 def rng() -> np.random.Generator:
     """The current sample's random generator; outside a loader, a fresh one."""
-    sample = _current()
+    sample = current_sample()
     if sample is None:
         return np.random.default_rng()
     if _thread.generator is None:
@@ -126,8 +159,8 @@ def rng() -> np.random.Generator:
 
 def sample_info() -> SampleInfo | None:
     """The `index` and `epoch` of the sample being loaded; outside a loader, None."""
-    sample = _current()
-    return None if sample is None else SampleInfo(*sample[2:])
+    sample = current_sample()
+    return None if sample is None else SampleInfo(*sample[2:4])
 
 
 _borrowing = threading.RLock()
@@ -164,8 +197,8 @@ def dedicate_process(has_one_thread: bool) -> None:
     Seeding `random` costs more than loading a tiny sample, and most code never uses it. So its
     functions are hidden until the first look at one, which seeds it and ends the shortcut.
     """
-    _process.has_one_thread = has_one_thread
-    shared = _seed_python.__self__  # type: ignore[attr-defined]
+    _process.is_worker, _process.has_one_thread = True, has_one_thread
+    shared = python_generator()
     names = vars(random)
     hidden = {
         name: value
@@ -178,7 +211,7 @@ def dedicate_process(has_one_thread: bool) -> None:
             raise AttributeError(f"module 'random' has no attribute {name!r}")
         names.update(hidden)
         _process.seeds_python = True
-        if (sample := _current()) is not None:
+        if (sample := current_sample()) is not None:
             sample[0].seed_python(sample[1])
         return hidden[name]
 

@@ -11,8 +11,6 @@ import numpy as np
 
 SHRUNK = "A source must keep its items while it is read. Pass a copy, or make a new loader."
 
-_COPIED_ROW_BYTES = 1 << 18
-
 
 class Columns:
     """A tuple or dict of equally long sources, whose items are tuples or dicts."""
@@ -32,27 +30,6 @@ class Columns:
         return self.kind(*values)
 
 
-class GuardedRows:
-    """Items for code that may change them in place, which must not change the source.
-
-    Dicts, lists and small arrays are copies. Large arrays, of which `load` may want only a part,
-    are read-only.
-    """
-
-    def __init__(self, rows: Any) -> None:
-        self.rows = rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Any:
-        item = self.rows[index]
-        try:
-            return _guarded_item(item)
-        except RecursionError:
-            raise ValueError("The item is nested too deeply, or contains itself.") from None
-
-
 class PandasObjects(np.ndarray[Any, Any]):
     """The strings or other objects of a pandas column, which `names_digest` has to tell apart."""
 
@@ -67,7 +44,7 @@ def as_source(source: Any) -> Any:
             f"source must be a collection of items, not the {type(source).__name__} "
             f"{source!r:.80}. For a folder, pass the sorted list of its files."
         )
-    if not _is_indexable(source) or _is_a(source, "torch.utils.data", "IterableDataset"):
+    if not _is_indexable(source) or is_a(source, "torch.utils.data", "IterableDataset"):
         raise TypeError(
             f"source must have len() and [i], and this {type(source).__name__} doesn't. "
             "Pass list(source), or a list of keys such as paths and a load function for them."
@@ -98,51 +75,13 @@ def shortest_length(source: Any) -> int:
     return len(source)
 
 
-def guarded(column: Any) -> Any:
-    is_plain_data = type(column) in _PLAIN or _is_array(column)
-    return GuardedRows(column) if is_plain_data and _is_mutable(column[0]) else column
-
-
 def is_plain(source: Any) -> bool:
     """Whether `source[i]` runs none of the user's code, so that the parent may look at it."""
     return all(type(column) in _PLAIN for column in columns_of(source))
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or _is_a(value, "torch", "Tensor")
-
-
-def _is_mutable(item: Any) -> bool:
-    parts = [item]  # Without recursion, because tuples may be nested to any depth.
-    while parts:
-        if isinstance(part := parts.pop(), tuple):
-            parts += part
-        elif isinstance(part, (dict, list)) or _is_array(part):
-            return True
-    return False
-
-
-def _guarded_item(item: Any) -> Any:
-    if isinstance(item, np.ndarray):
-        if item.nbytes <= _COPIED_ROW_BYTES:
-            return np.array(item) if type(item) is np.memmap else item.copy()
-        view = item.view()
-        view.flags.writeable = False
-        return view
-    if type(item) is tuple:
-        return tuple(map(_guarded_item, item))
-    if isinstance(item, tuple) and hasattr(item, "_make"):
-        return item._make(map(_guarded_item, item))
-    if type(item) is list:  # A list of tokens is long, and needs no look at each.
-        is_flat = {int, float, str}.issuperset(map(type, item))
-        return list(item if is_flat else map(_guarded_item, item))
-    if type(item) is dict:
-        return {key: _guarded_item(value) for key, value in item.items()}
-    return item.clone() if _is_a(item, "torch", "Tensor") else item  # torch has no read-only.
-
-
 def _is_indexable(value: Any) -> bool:
-    if _is_a(value, "h5py", "HLObject") and not value.id.valid:
+    if is_a(value, "h5py", "HLObject") and not value.id.valid:
         raise ValueError("source is part of a closed HDF5 file. Keep it open while you load.")
     if isinstance(value, (str, bytes, bytearray)) or not hasattr(type(value), "__getitem__"):
         return False
@@ -154,18 +93,18 @@ def _is_indexable(value: Any) -> bool:
 
 
 def _adapted(source: Any, name: str) -> Any:
-    if _is_a(source, "datasets", "DatasetDict"):
+    if is_a(source, "datasets", "DatasetDict"):
         raise TypeError(f"{name} holds the splits {list(source)}. Pass one of them.")
     if isinstance(source, Mapping):
         return _columns(dict, dict(source), name)
     if isinstance(source, tuple) and any(map(_is_indexable, source)):
         kind = type(source) if hasattr(source, "_fields") else tuple
         return _columns(kind, dict(enumerate(source)), name)
-    if _is_a(source, "tensorflow", "Tensor"):
+    if is_a(source, "tensorflow", "Tensor"):
         return source.numpy()  # As a tensor, it would make every worker import TensorFlow.
     if type(source) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
         return _columns(tuple, dict(enumerate(source.tensors)), name)
-    if _is_a(source, "pandas", "DataFrame"):
+    if is_a(source, "pandas", "DataFrame"):
         if twice := list(source.columns[source.columns.duplicated()]):
             raise ValueError(
                 f"{name} has several columns named {twice[0]!r}, and its rows are read as dicts. "
@@ -173,12 +112,12 @@ def _adapted(source: Any, name: str) -> Any:
             )
         # Column by column: a row of pandas' own has one dtype, which turns integers into floats.
         return _columns(dict, dict(source.items()), name)
-    if _is_a(source, "pandas", "Series"):
+    if is_a(source, "pandas", "Series"):
         return _by_position(source)
     return source
 
 
-def _is_a(value: Any, module: str, kind: str) -> bool:
+def is_a(value: Any, module: str, kind: str) -> bool:
     """Without importing the library. A user's own module may have the same name."""
     found = getattr(sys.modules.get(module), kind, None)
     return isinstance(found, type) and isinstance(value, found)

@@ -10,10 +10,14 @@ from typing import IO, Any
 import numpy as np
 
 from tfmpload.errors import Error
-from tfmpload.samples.draws import draws_for, with_generators_restored
-from tfmpload.sources.pydataset import Batches
+from tfmpload.samples.draws import Draws, draws_for, with_generators_restored
+from tfmpload.script.generators import Generators
+from tfmpload.script.kinds import is_image_iterator
+from tfmpload.script.walk import Reach
+from tfmpload.sources.pydataset import Batches, order_images
 
 _NAMES = ("on_epoch_begin", "on_epoch_end")
+_CODE = ("function", "generator", "method", "module")
 _HANDLES = ("_io", "_thread", "h5py", "keras", "logging", "sqlite3", "tensorflow", "threading")
 
 
@@ -31,8 +35,11 @@ class EpochHooks:
 
     @classmethod
     def of(cls, source: Any) -> EpochHooks | None:
-        has_hooks = isinstance(source, Batches) and any(map(source.hook, _NAMES))
-        return cls(source) if has_hooks else None
+        return cls(source) if isinstance(source, Batches) else None
+
+    @property
+    def has_any(self) -> bool:
+        return any(map(self._source.hook, _NAMES))
 
     def begin(self, seed: int, epoch: int) -> None:
         self._reach(seed, 2 * epoch + 1)
@@ -51,21 +58,36 @@ class EpochHooks:
             self._original.restore()  # A hook can't be undone, but all can be replayed.
             self._done, self._last_run, self._has_failed = 0, None, False
             self.version += 1
+        if not self._done and (iterators := _image_iterators(self._source)):
+            self._run(lambda: [*map(order_images, iterators)], seed, 0, "images")
         for number in range(self._done, calls):
             if hook := self._source.hook(_NAMES[number % 2]):
                 self._run(hook, seed, number)
         self._done = calls
 
-    def _run(self, hook: Any, seed: int, number: int) -> None:
+    def _run(self, hook: Any, seed: int, number: int, purpose: str = "hook") -> None:
         self._original = self._original or _Snapshot(self._source.sequence)
         self._last_run, self._has_failed = (seed, number), True
         self.version += 1
-        with_generators_restored(_call_seeded, hook, seed, number)
+        generators = Generators({"source": self._source}, _is_seeded_by_the_system)
+        with_generators_restored(_call_seeded, hook, generators, draws_for(seed, purpose), number)
         self._has_failed = False
 
 
-def _call_seeded(hook: Any, seed: int, number: int) -> None:
-    draws_for(seed, "hook").enter(number, None, number // 2)
+def _image_iterators(source: Batches) -> list[Any]:
+    visits = Reach({"source": source}).visits
+    return [visit.value for visit in visits if is_image_iterator(visit.value)]
+
+
+def _is_seeded_by_the_system(generator: Any) -> bool:
+    """One with a seed of the user's goes on from hook to hook, as a replay repeats that exactly."""
+    bits = getattr(generator, "_bit_generator", generator)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    return isinstance(entropy, int) and 96 < entropy.bit_length() <= 128
+
+
+def _call_seeded(hook: Any, generators: Generators, draws: Draws, number: int) -> None:
+    generators.enter(draws, number, None, number // 2)
     try:
         hook()
     except StopIteration as error:  # It would end the epoch in silence.
@@ -107,7 +129,7 @@ class _Saver(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         kind = type(value)
-        is_code = isinstance(value, type) or kind.__name__ in ("function", "method", "module")
+        is_code = isinstance(value, type) or kind.__name__ in _CODE
         is_handle = kind is np.memmap or str(kind.__module__).partition(".")[0] in _HANDLES
         if not (is_code or is_handle or value is self._owner):
             return None

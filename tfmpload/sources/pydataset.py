@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
+
+import numpy as np
+
+_BASES = ("PyDataset", "Sequence")
 
 
 class PyDataset:
@@ -41,14 +46,15 @@ class Batches:
         return self.sequence[index]
 
     def hook(self, name: str) -> Any:
-        """The method, if the user has written one."""
+        """The method, unless it is the base class's, which does nothing."""
         method = getattr(self.sequence, name, None)
-        return None if _is_from_keras(method) else method
+        owner = getattr(method, "__qualname__", "").partition(".")[0]
+        return None if _is_from_keras(method) and owner in _BASES else method
 
 
 def is_keras_base(kind: Any) -> bool:
     is_class = isinstance(kind, type)
-    return is_class and kind.__name__ in ("PyDataset", "Sequence") and _is_from_keras(kind)
+    return is_class and kind.__name__ in _BASES and _is_from_keras(kind)
 
 
 def is_sequence(source: Any) -> bool:
@@ -57,6 +63,27 @@ def is_sequence(source: Any) -> bool:
 
 def stand_in() -> type:
     return PyDataset
+
+
+def reduce_image_iterator(iterator: Any) -> Any:
+    """An `ImageDataGenerator`'s iterator has a lock and a generator, which `[i]` doesn't use."""
+    state = {**vars(iterator), "lock": None, "index_generator": None}
+    return _image_iterator, (type(iterator), state)
+
+
+def _image_iterator(kind: type, state: dict[str, Any]) -> Any:
+    iterator: Any = object.__new__(kind)
+    vars(iterator).update(state, lock=threading.Lock())
+    iterator.index_generator = iterator._flow_index()
+    return iterator
+
+
+def order_images(iterator: Any) -> None:
+    """Gives such an iterator its first order, which each worker would otherwise draw for itself."""
+    if iterator.index_array is None or iterator.shuffle:
+        if iterator.seed is not None:  # As Keras does, which keeps images and masks in pairs.
+            np.random.seed(iterator.seed)
+        iterator.on_epoch_end()
 
 
 def _is_from_keras(value: Any) -> bool:

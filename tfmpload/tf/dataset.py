@@ -18,6 +18,7 @@ from tfmpload.tf import garbage, interrupt, signature
 from tfmpload.tf.counter import StampCounter
 from tfmpload.tf.crossing import Crossing, Element
 from tfmpload.tf.passes import Pass
+from tfmpload.tf.read_ahead import ReadAheadWatch
 from tfmpload.tf.trackable import LoaderState
 
 _REQUIRED: Any = inspect.Parameter.empty
@@ -118,12 +119,14 @@ def _batches(loader: Loader, spec: Spec) -> tf.data.Dataset:
     crossing = Crossing(port, spec, cast(StampCounter, port.counter))
     # Some versions of TensorFlow never let go of a generator. The dataset owns the loader.
     reference = weakref.ref(loader)
+    watch = ReadAheadWatch(port.say) if port.borrows_generators else None
 
     def one_epoch() -> Iterator[Element]:
         if (owned := reference()) is None:
             raise Error("The dataset from make_dataset is gone. Keep it for as long as it is read.")
         _check_is_current(port_of(owned).spec, spec)
-        for delivery in port_of(owned).deliveries(MOST_BATCHES):
+        deliveries = port_of(owned).deliveries(MOST_BATCHES)
+        for delivery in watch.over(deliveries) if watch else deliveries:
             _check_is_current(delivery.group.spec, spec)
             yield from crossing.elements(delivery)
             del delivery  # Its slot may be needed for the next one.

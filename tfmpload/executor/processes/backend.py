@@ -32,6 +32,7 @@ from tfmpload.executor.protocol import (
     Message,
     Progressed,
     Ready,
+    Reported,
     Slot,
     Task,
 )
@@ -202,10 +203,13 @@ class ProcessBackend(Backend):
             self._watch(state.process)
         results: list[tuple[int, int, Any]] = []
         events: list[Event] = []
+        reports: list[bytes] = []
         while (frames := channel.receive()) is not None:
             for kind, *parts in frames:
                 if kind == "result":
                     results.append(self._result(state, *parts))
+                elif kind == "report":
+                    reports += parts
                 elif kind == "finished":
                     for task in state.messages.pop(parts[0])[0].tasks:
                         state.spills.pop(task.id, None)
@@ -216,7 +220,8 @@ class ProcessBackend(Backend):
                 break
         else:
             events.append(Died(worker, *state.process.cause_of_death()))
-        return [Progressed(worker, results), *events] if results else events
+        events[:0] = [Progressed(worker, results)] if results else []
+        return [Reported(worker, reports), *events] if reports else events
 
     def _result(
         self, state: _Worker, task: int, count: int, parts: Any, extents: Any

@@ -23,7 +23,7 @@ from tfmpload.executor.shared_memory import nameless_file
 # multiprocessing's spawn would run the user's script again, with its import of TensorFlow.
 _PROGRAM = """\
 import json, sys  # tfmpload worker
-sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1])
+sys.path[:], arguments = json.loads(sys.argv[1])
 from tfmpload.executor.processes.worker import main
 main(*arguments)
 """
@@ -44,7 +44,6 @@ class Launcher:
         self.folder = os.getcwd()
         # The package may have been found through an import hook, or in another directory.
         self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]
-        self.argv = list(sys.argv) if sum(map(len, sys.argv)) < 1 << 14 else sys.argv[:1]
 
 
 class Process:
@@ -116,7 +115,7 @@ class Process:
 def _spawn(
     launcher: Launcher, descriptors: tuple[int, ...], worker: int
 ) -> subprocess.Popen[bytes]:
-    arguments = json.dumps([launcher.path, launcher.argv, [descriptors, worker, launcher.threads]])
+    arguments = json.dumps([launcher.path, [descriptors, worker, launcher.threads]])
     return subprocess.Popen(
         [sys.executable, "-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, arguments],
         stdin=subprocess.DEVNULL,

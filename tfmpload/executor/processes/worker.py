@@ -12,10 +12,11 @@ import socket
 import sys
 import threading
 import traceback
+from collections import deque
 from time import monotonic
 from typing import Any
 
-from tfmpload.executor import heartbeat
+from tfmpload.executor import heartbeat, shipment
 from tfmpload.executor.context import Contexts
 from tfmpload.executor.failure import end_forked_child
 from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
@@ -23,6 +24,7 @@ from tfmpload.executor.processes.channel import BELL_BYTES, Channel
 from tfmpload.executor.protocol import Job, Message, Region
 from tfmpload.executor.shared_memory import Segments, copy_on_write, read_payload
 from tfmpload.samples import draws
+from tfmpload.script import reporting
 
 _NICENESS = 5
 
@@ -38,20 +40,38 @@ class _Outbox:
         self._channel, self._bell = channel, bell
         self._id = worker.to_bytes(BELL_BYTES, "little")
         self._lock = threading.Lock()
+        self._reports: deque[bytes] = deque()
         self._writable = select.poll()
         self._writable.register(channel.socket, select.POLLOUT)
 
     def send(self, *frame: Any) -> None:
         with self._lock:
-            self._channel.send(frame)
-            while self._channel.unsent:  # The socket is full.
-                self._ring()
-                self._writable.poll()
-                self._channel.flush()
+            self._send_reports()
+            self._write(frame)
+
+    def report(self, data: bytes) -> None:
+        """A finalizer or a signal handler may log while its own thread holds the lock."""
+        self._reports.append(data)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._send_reports()
+            finally:
+                self._lock.release()
 
     def announce(self, *frame: Any) -> None:
         self.send(*frame)
         self._ring()
+
+    def _send_reports(self) -> None:
+        while self._reports:
+            self._write(("report", self._reports.popleft()))
+
+    def _write(self, frame: tuple[Any, ...]) -> None:
+        self._channel.send(frame)
+        while self._channel.unsent:  # The socket is full.
+            self._ring()
+            self._writable.poll()
+            self._channel.flush()
 
     def _ring(self) -> None:
         with contextlib.suppress(OSError):  # The parent has been woken already, or is gone.
@@ -110,6 +130,7 @@ def main(descriptors: list[int], worker_id: int, threads: int) -> None:
     # A child that `load` forks must not hide this process's death by keeping the socket open.
     os.register_at_fork(after_in_child=channel.socket.close)
     _let_trackers_outlive_the_group()
+    reporting.connect(outbox.report)
     draws.dedicate_process(has_one_thread=threads == 1)
     job, version = _started(read_payload(job_file), outbox), 0
     # The trainer's threads wake often and briefly, and must not queue behind a busy worker.
@@ -133,8 +154,7 @@ def main(descriptors: list[int], worker_id: int, threads: int) -> None:
 def _started(payload: Payload, outbox: _Outbox) -> Job:
     pid = os.getpid()
     try:
-        job: Job = payload.open()
-        job.setup()
+        job = shipment.start(payload)
     except BaseException as error:
         if os.getpid() != pid:
             end_forked_child(error)

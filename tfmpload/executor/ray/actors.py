@@ -10,16 +10,18 @@ import signal
 import sys
 import tempfile
 import traceback
+from collections import deque
 from time import monotonic
 from typing import Any, NamedTuple
 
 import psutil
 
-from tfmpload.executor import heartbeat, resources
+from tfmpload.executor import heartbeat, resources, shipment
 from tfmpload.executor.context import Contexts
 from tfmpload.executor.payload import Payload
-from tfmpload.executor.protocol import Activity, Job, Task
+from tfmpload.executor.protocol import Activity, Task
 from tfmpload.samples import draws
+from tfmpload.script import reporting
 
 _COPIED_BELOW_BYTES = 64 << 20
 
@@ -32,6 +34,14 @@ class Reply(NamedTuple):
     clock: float
     private_bytes: int
     has_tensorflow: bool
+    reports: list[bytes]
+
+
+class Started(NamedTuple):
+    pid: int
+    clock: float
+    traceback: str | None
+    reports: list[bytes]
 
 
 class Report(NamedTuple):
@@ -43,6 +53,7 @@ class Report(NamedTuple):
 class Worker:
     def __init__(self, threads: int) -> None:
         self._threads = threads
+        self._reports: deque[bytes] = deque()
         # Ray's handler raises SystemExit on the main thread, which a sample would be blamed for.
         with contextlib.suppress(ValueError):  # Samples are loaded on another thread.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -56,22 +67,21 @@ class Worker:
         self._contexts = Contexts(notes, self._threads)
         return os.getpid(), path
 
-    def start(
-        self, pid: int, job: Payload, path: list[str], folder: str | None
-    ) -> tuple[int, float] | str:
-        """Its process id and clock, or a traceback. `pid` comes from the lookout, once it looks."""
+    def start(self, pid: int, job: Payload, path: list[str], folder: str | None) -> Started:
+        """`pid` comes from the lookout, once that looks."""
         sys.path += [entry for entry in path if entry not in sys.path]
         if folder is not None and os.path.isdir(folder):
             os.chdir(folder)
+        reporting.connect(self._reports.append)
         draws.dedicate_process(has_one_thread=self._threads == 1)
         if job.nbytes < _COPIED_BELOW_BYTES:
             job = job.copy()  # The object store is read-only.
+        failure = None
         try:
-            self._job: Job = job.open()
-            self._job.setup()
+            self._job = shipment.start(job)
         except BaseException:
-            return traceback.format_exc()
-        return pid, monotonic()
+            failure = traceback.format_exc()
+        return Started(pid, monotonic(), failure, self._taken_reports())
 
     def run(self, pickled_task: bytes, deadline: float, is_first: bool) -> Reply:
         task: Task = pickle.loads(pickled_task)
@@ -82,7 +92,15 @@ class Worker:
         finally:
             context.clear()
         now, memory = monotonic(), resources.private_bytes(os.getpid())
-        return Reply(results, now - started, now, memory, "tensorflow" in sys.modules)
+        has_tensorflow = "tensorflow" in sys.modules
+        return Reply(results, now - started, now, memory, has_tensorflow, self._taken_reports())
+
+    def _taken_reports(self) -> list[bytes]:
+        reports = []
+        with contextlib.suppress(IndexError):
+            while True:
+                reports.append(self._reports.popleft())
+        return reports
 
 
 class Lookout:

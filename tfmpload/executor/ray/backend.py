@@ -21,7 +21,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tfmpload.errors import WorkerError
-from tfmpload.executor.environment import worker_environment
+from tfmpload.executor.environment import set_by_the_script, worker_environment
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import (
     Activity,
@@ -33,6 +33,7 @@ from tfmpload.executor.protocol import (
     Message,
     Progressed,
     Ready,
+    Reported,
 )
 from tfmpload.executor.ray import actors, cluster
 from tfmpload.executor.ray.landing import Landing
@@ -50,7 +51,8 @@ _FATAL_SIGNALS = {
     "Illegal instruction": "SIGILL",
 }
 _IMPORT_HINT = (
-    "Ray does not send modules along. Install yours on every node, or connect with "
+    "Only your own modules that the script has imported are sent along. Install the others on "
+    "every node, or connect with "
     'ray.init(address, runtime_env={"working_dir": "."}).'
 )
 
@@ -87,7 +89,7 @@ class RayBackend(Backend):
         self._payload: Any = ray.put(job)
         folder = None if context.runtime_env.get("working_dir") else os.getcwd()
         self._surroundings = [*map(str, sys.path)], folder
-        self._variables = worker_environment()
+        self._variables = {**set_by_the_script(), **worker_environment()}
         self._threads = threads
         self._handles: dict[int, _Handle] = {}
         self._nodes: dict[str, _Node] = {}
@@ -208,17 +210,17 @@ class RayBackend(Backend):
         if (error := done.exception()) is not None:
             return [self._death(worker, error)]
         reply = done.result()
-        if isinstance(reply, str):
-            hint = _IMPORT_HINT if "ModuleNotFoundError" in reply else ""
-            return [Failed(worker, reply + hint)]
-        if task is None:
-            handle.pid, clock = reply
-            handle.ledger.compare_clocks(clock, at)
-            return [Ready(worker)]
         handle.ledger.compare_clocks(reply.clock, at)
+        events: list[Event] = [Reported(worker, reply.reports)] if reply.reports else []
+        if task is None:
+            if reply.traceback is None:
+                handle.pid = reply.pid
+                return [*events, Ready(worker)]
+            hint = _IMPORT_HINT if "ModuleNotFoundError" in reply.traceback else ""
+            return [*events, Failed(worker, reply.traceback + hint)]
         handle.private_bytes = reply.private_bytes
         results = [(task, count, self._landing.open(each)) for count, each in reply.results]
-        events: list[Event] = [Progressed(worker, results)]
+        events.append(Progressed(worker, results))
         if (seconds := handle.ledger.note_answer(task, reply.seconds)) is not None:
             events.append(Finished(worker, task, seconds, reply.has_tensorflow))
         return events

@@ -18,6 +18,7 @@ from tfmpload.keras.checkpoint import training_state
 from tfmpload.keras.checkpoint.course import Course
 from tfmpload.keras.checkpoint.sigterm import HeldSigterm
 from tfmpload.keras.checkpoint.store import State, Store
+from tfmpload.keras.epochs import check_epochs
 from tfmpload.loader import Loader, port_of
 
 Logs = dict[str, Any] | None
@@ -69,6 +70,7 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
         is_untrained = not self.model.optimizer or not self.model.optimizer.iterations.numpy()
         if has_looked and is_untrained and self._first_start.is_current:
             self._first_start.go_back()
+        check_epochs(fit, self._loaders[0])
         fit.call_last(_Run(self, fit))
 
 

@@ -1,0 +1,16 @@
+"""Warns where Keras's epochs are not the loader's, and that matters."""
+
+from __future__ import annotations
+
+from tfmpload.keras import internals
+from tfmpload.loader import Loader, port_of
+
+
+def check_epochs(fit: internals.Fit, loader: Loader) -> None:
+    port = port_of(loader)
+    if port.has_epoch_hooks and fit.steps_per_epoch not in (None, len(loader)):
+        port.say(
+            f"The PyDataset's on_epoch_begin and on_epoch_end run once in {len(loader)} batches, "
+            f"its own length, and not once in steps_per_epoch={fit.steps_per_epoch} as under "
+            "Keras. Leave out steps_per_epoch, or give the PyDataset that length."
+        )

@@ -1,0 +1,182 @@
+"""Gives every generator that the user's code holds to the sample that is being loaded."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tfmpload.samples.draws import (
+    Draws,
+    Seeder,
+    global_states,
+    has_several_threads,
+    torch_generator,
+)
+from tfmpload.script import files, kinds, unseeded
+from tfmpload.script.kinds import Kind, Kinds
+from tfmpload.script.notices import Notices
+from tfmpload.script.walk import Reach
+
+_MOST = 256  # Each costs every sample some microseconds.
+_OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans"})
+_KERAS_STATE = "keras.src.backend.common.global_state"
+
+
+class _Held(NamedTuple):
+    generator: Any
+    kind: Kind
+    name: bytes  # With the sample, it decides the seed.
+
+
+class Generators:
+    """The generators that can be reached from the roots. Any of a worker's threads may call it.
+
+    Code can make more of them later. So ask `missed_some` after each call of it. That is false for
+    as long as `len(sys.modules)` equals `modules_seen`.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, Any], is_wanted: Callable[[Any], bool] = lambda _: True
+    ) -> None:
+        self.seeders: list[Seeder] = []  # For `Draws.entering`.
+        self.modules_seen = -1
+        self.key_types: set[type] = set()
+        self._roots, self._is_wanted = roots, is_wanted
+        self._held: dict[int, _Held] = {}
+        self._uses: collections.Counter[str] = collections.Counter()  # Of each path.
+        self._saved: list[tuple[_Held, Any]] | None = None
+        self._frameworks: object = None
+        self._places: set[object] = set()  # Where code has made a generator without a seed.
+        self._has_news = False
+        self._watches_threads = has_several_threads()
+        self._as_seeded: list[Any] = []
+        self._notices = Notices()
+        self._lock = threading.RLock()
+        self._look()
+        self._has_news, self.modules_seen = False, -1  # The first call may well make some.
+
+    def entering(
+        self, draws: Draws, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields each row and its index, with all generators seeded for sample `first + row`."""
+        entered = draws.entering(first, rows, indices, epoch, self)
+        return self._watched(entered) if self._watches_threads else entered
+
+    def enter(self, draws: Draws, number: int, index: Any, epoch: int) -> None:
+        next(self.entering(draws, number, (0,), (index,), epoch))
+
+    def missed_some(self, before_looking: Callable[[], None]) -> bool:
+        """Whether the call that has just ended drew from something that had not been seeded."""
+        if len(sys.modules) == self.modules_seen:
+            return False
+        before_looking()
+        with self._lock:
+            self._look()
+            has_news, self._has_news = self._has_news, False
+        return has_news
+
+    def restored_after(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Calls the function and puts the generators back, for loading in the caller."""
+        outer, held = self._saved, list(self._held.values())
+        self._saved = saved = [(each, each.kind.state(each.generator)) for each in held]
+        try:
+            function(*arguments)
+        finally:
+            self._saved = outer
+            for each, state in saved:
+                each.kind.restore(each.generator, state)
+
+    def expect_more(self) -> None:
+        """The code or the data has been changed."""
+        self.modules_seen = -1
+
+    def note_unseeded(self, place: object) -> None:
+        """Code there has made a generator. The first time, it may be one that the code keeps."""
+        if place not in self._places:
+            self._places.add(place)
+            self._has_news, self.modules_seen = True, -1
+
+    def say(self, text: str) -> None:
+        self._notices.say(text)
+
+    def _watched(self, entered: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Threads seed the same generators. That is harmless for as long as nothing draws."""
+        while True:
+            with self._lock:
+                pairs = zip(self._as_seeded, self.states(), strict=False)
+                if any(before is not None and before != now for before, now in pairs):
+                    self._watches_threads = False
+                    self.say(
+                        "With threads_per_worker above 1, the loading code draws from a generator "
+                        "that its threads share, such as np.random. So the batches depend on "
+                        "timing, and a resume is not exact. Draw from tfmpload.rng(), or use more "
+                        "workers in place of threads."
+                    )
+                entry = next(entered, None)
+                self._as_seeded = self.states()
+            if entry is None:
+                return
+            yield entry
+
+    def _look(self) -> None:
+        self.modules_seen = len(sys.modules)
+        frameworks = torch_generator() is None, unseeded.take_over()
+        self._has_news |= frameworks != self._frameworks
+        self._frameworks = frameworks
+        reach, twins = Reach(self._roots), dict[str, bytes]()
+        self.key_types |= reach.key_types
+        for path, generator, kind in _found_in(reach):
+            if id(generator) in self._held or not self._is_wanted(generator):
+                continue
+            if len(self._held) >= _MOST:
+                self.say(
+                    f"The loading code holds over {_MOST} random generators. The others, such as "
+                    f"{path}, are not seeded for each sample, so the batches depend on the workers "
+                    "and a resume is not exact. Share one among them, or draw from tfmpload.rng()."
+                )
+                break
+            self._uses[path] += 1
+            state, name = kind.state(generator), f"{path} {self._uses[path]}"
+            # Generators that were given one seed draw alike, as for an image and its mask.
+            key = twins.setdefault(f"{type(generator)} {state}", name.encode(errors="replace"))
+            self._held[id(generator)] = held = _Held(generator, kind, key)
+            if self._saved is not None:
+                self._saved.append((held, state))
+            self._has_news = True
+        if self._held and self._seed not in self.seeders:
+            self.seeders.insert(0, self._seed)
+
+    def _seed(self, draws: Draws, number: int) -> None:
+        sample = f"{draws.key} {number} ".encode()
+        for generator, kind, name in list(self._held.values()):
+            seed = hashlib.blake2b(sample + name, digest_size=kinds.SEED_BYTES).digest()
+            kind.seed(generator, seed)
+
+    def states(self) -> list[Any]:
+        """Of these generators and the global ones. A draw changes it."""
+        held = list(self._held.values())
+        return [*global_states(), *(each.kind.state(each.generator) for each in held)]
+
+
+def _found_in(reach: Reach) -> Iterator[tuple[str, Any, Kind]]:
+    values = [(visit.path, visit.value) for visit in reach.visits]
+    # Of a library, only what lies right in its modules and classes.
+    owners: list[tuple[str, Mapping[str, Any]]]
+    owners = [(name, files.namespace(module)) for name, module in reach.libraries.items()]
+    owners += [(f"{k.__module__}.{k.__qualname__}", vars(k)) for k in reach.library_classes]
+    known = Kinds()
+    for path, value in values:
+        if found := known.of(value):
+            yield path, *found
+    for owner, names in sorted(owners, key=lambda pair: pair[0]):
+        for name, value in list(names.items()):
+            if found := known.of(value):
+                yield f"{owner}.{name}", *found
+    if "cv2" in reach.libraries and reach.names & _OPENCV_DRAWS:
+        yield "cv2", reach.libraries["cv2"], kinds.OPENCV
+    if hasattr(state := sys.modules.get(_KERAS_STATE), "set_global_attribute"):
+        yield "keras", state, kinds.KERAS_GLOBAL
