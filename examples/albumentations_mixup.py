@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 
 import tfmpload
 
-EPOCHS = 12
+EPOCHS = 10
 
 digits = load_digits()
 images = (digits.images[..., None] / 16).astype("float32")

@@ -14,6 +14,7 @@ from training import compiled_model, noisy_dataset, values
 import tfmpload
 from tfmpload import CheckpointCallback, StatusError
 from tfmpload.keras import internals
+from tfmpload.keras.checkpoint.folders import folder_at
 from tfmpload.keras.checkpoint.store import Store
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-format-1.npz"
@@ -151,7 +152,7 @@ def test_bad_samples_are_counted_up_to_the_trained_step_only(script, tmp_path):
     bad = stream(1)[::3]
     dataset = numbers(load=lambda item: item // (item not in bad), on_error="drop")
     script(At(2), dataset=dataset, then=lambda dataset: dataset.prefetch(4))
-    assert Store(tmp_path, 1).newest()[1]["loaders"]["training"]["bad_samples"] == 2
+    assert Store(folder_at(tmp_path), 1).newest()[1]["loaders"]["training"]["bad_samples"] == 2
 
 
 def test_a_second_fit_goes_on_and_keeps_what_the_script_changed_in_between(tmp_path):
@@ -219,9 +220,9 @@ def test_a_callback_with_a_state_dict_is_resumed_too(script):
 def test_saves_come_when_asked_for_and_at_each_epochs_end(script, tmp_path, saves, steps):
     script(epochs=2, saves={**saves, "keep": 99})
     found = []
-    while newest := Store(tmp_path, 1).newest():
+    while newest := Store(folder_at(tmp_path), 1).newest():
         found.insert(0, newest[1]["total_steps"])
-        newest[0].unlink()
+        (tmp_path / newest[0]).unlink()
     assert found == steps
 
 
@@ -246,7 +247,7 @@ def test_a_handler_of_the_users_own_gets_sigterm_after_the_save(script, tmp_path
     saved = []
 
     def handler(number, frame):
-        saved.append(Store(tmp_path, 1).newest()[1]["total_steps"])
+        saved.append(Store(folder_at(tmp_path), 1).newest()[1]["total_steps"])
 
     signal.signal(signal.SIGTERM, handler)
     senders = [At(step, lambda: signal.raise_signal(signal.SIGTERM)) for step in (1, 5)]
@@ -345,7 +346,7 @@ def test_a_custom_train_step_with_two_optimizers_and_unseeded_draws_resumes(tmp_
     ("change", "error", "message"),
     [
         ({"directory": None}, TypeError, "must be a path"),
-        ({"directory": "gs://bucket/run"}, ValueError, "local or mounted"),
+        ({"directory": Path("memory://run")}, ValueError, "as a str"),
         ({"dataset": []}, TypeError, "what make_dataset returned"),
         ({"dataset": np.ones(3)}, TypeError, "what make_dataset returned"),
         ({"every_steps": 0}, ValueError, "every_steps"),
@@ -377,7 +378,7 @@ def test_outside_fit_the_callback_points_to_the_trackable(tmp_path):
 
 
 def test_the_private_names_of_keras_are_as_the_callback_expects():
-    """If this fails after an upgrade of Keras or TensorFlow, mend tfmpload/tf/internals.py."""
+    """If this fails after an upgrade of Keras or TensorFlow, mend tfmpload/keras/internals.py."""
     keras.backend.clear_session(free_memory=False)
     assert internals.global_seed() is None
     keras.random.normal(())
@@ -410,6 +411,7 @@ def test_a_keras_callback_changes_only_the_attributes_that_are_saved(tmp_path, k
         "ReduceLROnPlateau": watching,
         "ModelCheckpoint": {**watching, "filepath": tmp_path / "best.keras", "save_freq": 2},
         "SwapEMAWeights": {"swap_on_epoch": True},
+        "TensorBoard": {"log_dir": tmp_path},
     }
     callback = kind(**options.get(kind.__name__, {}))
     before = dict(vars(callback))
@@ -418,6 +420,8 @@ def test_a_keras_callback_changes_only_the_attributes_that_are_saved(tmp_path, k
     fit(model, np.ones((2, 1)), callback, y=np.ones(2), epochs=2)
     changed = {name for name, value in vars(callback).items() if value is not before.get(name)}
     set_by_each_fit = {"params", "_model", "monitor_op", "min_delta", "_current_epoch"}
+    set_by_each_fit |= {"_log_write_dir", "_train_dir", "_val_dir", "_writers", "_called_in_fit"}
+    set_by_each_fit |= {"_should_write_train_graph", "_summary_module", "_file_writer"}
     assert changed - set_by_each_fit <= set(internals.CALLBACK_STATE[kind]) <= set(vars(callback))
 
 

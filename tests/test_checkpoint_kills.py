@@ -12,6 +12,7 @@ from signal import SIGKILL, SIGTERM, SIGXFSZ
 import pytest
 from support import Log
 
+from tfmpload.keras.checkpoint.folders import folder_at
 from tfmpload.keras.checkpoint.store import Store
 
 pytestmark = pytest.mark.timeout(900)
@@ -116,7 +117,7 @@ def test_a_mirrored_run_resumes_exactly(jobs):
     assert job.finish() == ["1.2", "1.3"]
     assert job.result == unbroken.result
     assert job.result["validations"] == 2
-    _, state = Store(job.folder / "run", 1).newest()
+    _, state = Store(folder_at(job.folder / "run"), 1).newest()
     assert state["loaders"]["training"]["epoch"] == 2
 
 

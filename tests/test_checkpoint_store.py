@@ -7,7 +7,23 @@ import numpy as np
 import pytest
 
 from tfmpload import StatusError
-from tfmpload.keras.checkpoint.store import Store
+from tfmpload.keras.checkpoint import archive
+from tfmpload.keras.checkpoint.folders import folder_at
+from tfmpload.keras.checkpoint.store import Store as RealStore
+
+
+class Store:
+    """The store, for states and paths."""
+
+    def __init__(self, folder, keep):
+        self.folder, self.store = folder, RealStore(folder_at(folder), keep)
+
+    def save(self, state):
+        return self.folder / self.store.save(archive.encode(state))
+
+    def newest(self):
+        name, state = self.store.newest()
+        return self.folder / name, state
 
 
 def names(folder):
@@ -50,9 +66,9 @@ def test_what_would_need_pickle_is_refused(tmp_path, value):
 
 def test_a_file_with_a_pickle_is_not_opened(tmp_path):
     filled(tmp_path, 1)
-    with zipfile.ZipFile(tmp_path / "checkpoint-00000002.npz", "w") as archive:
-        archive.writestr("state.json", json.dumps({"format": 1, "array": {"__array__": 0}}))
-        with archive.open("0.npy", "w") as member:
+    with zipfile.ZipFile(tmp_path / "checkpoint-00000002.npz", "w") as file:
+        file.writestr("state.json", json.dumps({"format": 1, "array": {"__array__": 0}}))
+        with file.open("0.npy", "w") as member:
             np.save(member, np.array([None]), allow_pickle=True)
     with pytest.warns(UserWarning, match="allow_pickle"):
         assert Store(tmp_path, 2).newest()[1]["n"] == 0
@@ -96,6 +112,32 @@ def test_training_never_starts_over_because_every_file_is_damaged(tmp_path):
 
 def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
     store, _ = filled(tmp_path)
-    store.save({"format": 2})
-    with pytest.raises(StatusError, match=r"format 2, .* up to 1\. Upgrade"):
+    store.save({"format": 3})
+    with pytest.raises(StatusError, match=r"format 3, .* up to 2\. Upgrade"):
         store.newest()
+
+
+@pytest.mark.parametrize("damage", ["shape", "member", "compression"])
+def test_absurd_sizes_are_damage_also_under_a_memory_limit(tmp_path, run_script, damage):
+    _, (older, newest) = filled(tmp_path)
+    header = {
+        "descr": "<f8",
+        "fortran_order": False,
+        "shape": (10**13 if damage == "shape" else 0,),
+    }
+    with zipfile.ZipFile(newest, "w", zipfile.ZIP_DEFLATED * (damage == "compression")) as file:
+        file.writestr("state.json", json.dumps({"format": 1, "array": {"__array__": 0}}))
+        with file.open("0.npy", "w") as member:
+            np.lib.format.write_array_header_1_0(member, header)
+        if damage == "member":
+            file.filelist[1].file_size = file.filelist[1].compress_size = 1 << 40
+    result = run_script("""
+        import resource, psutil
+        from tfmpload.keras.checkpoint.folders import folder_at
+        from tfmpload.keras.checkpoint.store import Store
+
+        room = psutil.Process().memory_info().vms + (256 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        print(Store(folder_at("."), 2).newest()[0])
+    """)
+    assert result.stdout.strip() == older.name and "damaged" in result.stderr

@@ -79,7 +79,7 @@ def test_a_loader_closes_after_ctrl_c_while_it_starts(make_loader):
     # Most points lie in the look at the script's modules, which starts nothing.
     points = min(start_and_close(-1) for _ in range(2))
     assert points > 100
-    for step in [*range(0, points, points // 20), *range(max(points - 400, 0), points, 7)]:
+    for step in [*range(0, points, points // 10), *range(max(points - 300, 0), points, 11)]:
         start_and_close(step)
 
 

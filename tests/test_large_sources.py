@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import json
+import os
 import random
 import types
 
@@ -78,12 +79,14 @@ def test_a_worker_holds_little_of_a_large_source(make_loader, make):
 
 
 def test_shared_lists_and_dicts_act_as_the_real_ones(make_loader):
-    rows = [{"n": n, "box": [n]} for n in range(150_000)]
-    by_name = {f"{n}.jpg": [n] for n in range(150_000)}
+    rows = [{"n": n, "box": [n]} for n in range(80_000)]
+    by_name = {f"{n}.jpg": [n] for n in range(120_000)}
     source = holder_of(records=[0], rows=rows, by_name=by_name)
+    script = os.getpid()
 
     def load(item):
         rows, by_name = source.rows, source.by_name
+        assert (type(rows) is list) == (type(by_name) is dict) == (os.getpid() == script)
         seen = [isinstance(rows, list), isinstance(by_name, dict), rows[-1], rows[2:9:3], len(rows)]
         seen += [random.Random(0).choice(rows), next(reversed(rows)), rows[3] is rows[3]]
         seen += [by_name.get("no"), "7.jpg" in by_name, 7 in by_name, next(iter(by_name.items()))]

@@ -227,7 +227,7 @@ def test_the_iterators_of_an_image_data_generator(make_loader, caplog, seed):
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(24))
     assert orders[0] != orders[1] != sorted(orders[1])
     assert len({images.tobytes() for images, _ in first + second}) == 12
-    parallel = make()
+    parallel = make(num_workers=1)
     assert as_bytes([*parallel, *parallel]) == as_bytes(first + second)
     parallel.set_status(status)
     assert as_bytes(parallel) == as_bytes(second)

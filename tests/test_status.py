@@ -173,8 +173,8 @@ def test_the_files_may_move_to_another_folder():
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(StatusError, match=r"format 2, .* up to 1\. Upgrade"):
-        inline().set_status({"format": 2})
+    with pytest.raises(StatusError, match=r"format 3, .* up to 2\. Upgrade"):
+        inline().set_status({"format": 3})
 
 
 @pytest.mark.parametrize("key", sorted(inline().get_status(ids=True)))
@@ -237,12 +237,56 @@ def test_bad_samples_count_on_across_a_restore_until_the_epoch_ends():
     assert after(loader, 1)["bad_samples"] == 1
 
 
-def test_format_1_is_still_written_and_read():
-    saved = json.loads((FIXTURES / "status-format-1.json").read_text())
-    assert after(inline(NAMES, seed=7), 6) == saved["status"]
+@pytest.mark.parametrize("number", [1, 2])
+def test_each_format_is_still_read_and_the_latest_is_written(number):
+    saved = json.loads((FIXTURES / f"status-format-{number}.json").read_text())
+    assert (after(inline(NAMES, seed=7), 6) == saved["status"]) == (number == 2)
     loader = inline(NAMES, seed=None)
     loader.set_status(saved["status"])
     assert items(loader) == saved["rest"]
+
+
+def sources_of(rows):
+    import datasets
+    import pandas as pd
+
+    class Holder:
+        def __init__(self):
+            self.rows, self.name = [f"/data/{row}.jpg" for row in rows], "train"
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            raise AssertionError("A status must load nothing.")
+
+    table = {"x": np.arange(1000.0), "y": np.arange(1000) % 2}
+    return {
+        "arrays": (np.arange(4000.0).reshape(-1, 2, 2)[rows], np.zeros(len(rows))),
+        "records": [{"id": row, "box": [0.5, row]} for row in rows],
+        "frame": pd.DataFrame(table).iloc[rows],
+        "hugging face": datasets.Dataset.from_dict(table).select(rows),
+        "object": Holder(),
+    }
+
+
+def test_a_status_from_other_rows_is_taken_with_a_warning(caplog):
+    first, second = (np.random.default_rng(n).permutation(1000)[:800].tolist() for n in (1, 2))
+    saved, same, other = map(sources_of, (first, first, second))
+    for kind, source in saved.items():
+        caplog.clear()
+        status = inline(source).get_status()
+        inline(same[kind]).set_status(status)
+        assert not caplog.text, kind
+        inline(other[kind]).set_status(status)
+        assert "saved with other rows" in caplog.text, kind
+
+
+def test_the_digest_of_the_content_never_changes():
+    saved = json.loads((FIXTURES / "status-format-2.json").read_text())
+    sources = sources_of(list(range(0, 1000, 3)))
+    digests = {kind: inline(each).get_status()["content"] for kind, each in sources.items()}
+    assert digests == saved["contents"]
 
 
 def order_heads(length):

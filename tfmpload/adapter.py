@@ -32,6 +32,10 @@ class Port:
         return self._checker.expected
 
     @property
+    def batch_size(self) -> int:
+        return self._plan.batch_size
+
+    @property
     def is_sharded(self) -> bool:
         return self._plan.is_sharded
 

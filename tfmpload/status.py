@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
@@ -14,10 +15,12 @@ from tfmpload.errors import StatusError
 from tfmpload.order.permutation import Indices
 from tfmpload.order.plan import Plan, Position
 from tfmpload.order.sized import Order, SizedPlan
+from tfmpload.script.notices import Notices
+from tfmpload.sources.content import content_digest
 from tfmpload.sources.digest import names_digest
 from tfmpload.sources.hooks import EpochHooks
 
-FORMAT = 1
+FORMAT = 2
 
 MOST_SEED_BITS = 8192
 _MOST_EPOCHS = 10**12
@@ -51,6 +54,8 @@ class StatusCodec:
         # A restore runs the epoch hooks of a PyDataset once for each earlier epoch.
         self._most_epochs = _MOST_REPLAYED_EPOCHS if EpochHooks.of(source) else _MOST_EPOCHS
         self._source = source
+        self._content = content_digest(source)  # Now, before a hook or a cache changes the source.
+        self._notices = Notices()
         self._adopts_seed = adopts_seed
         self._needs_batch_size = needs_batch_size
 
@@ -64,6 +69,7 @@ class StatusCodec:
             "samples": plan.samples_before(position),
             "bad_samples": place.bad_samples,
             **self._identity(plan.order),
+            "content": self._content,
         }
         if ids or plan.is_given(epoch):
             status["data_ids"] = plan.indices(epoch, 0, plan.total(epoch)).tolist()
@@ -101,7 +107,22 @@ class StatusCodec:
             raise _damaged("batch_idx", batch_idx, expected)
         if (bad_samples := _count(status, "bad_samples")) > plan.total(epoch):
             raise _damaged("bad_samples", bad_samples, f"at most the epoch's {plan.total(epoch)}")
+        if found > 1:
+            self._check_content(_field(status, "content"))
         return _place(plan, epoch, samples, bad_samples)
+
+    def _check_content(self, saved: Any) -> None:
+        """Only a warning, because the user may have mended a label on purpose."""
+        if saved is not None and not (
+            isinstance(saved, str) and re.fullmatch("[0-9a-f]{16}", saved)
+        ):
+            raise _damaged("content", saved, "a digest or null")
+        if saved and self._content and saved != self._content:
+            self._notices.say(
+                "The status was saved with other rows than this source has, or with these in "
+                "another order. If the data was split or shuffled without a seed, the run now "
+                "trains on what it had held out. Seed that step, and start again."
+            )
 
     def _decode_bare(self, status: Mapping[str, Any], current: Place) -> Place:
         known = cast(SizedPlan, current.plan)

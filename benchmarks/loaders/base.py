@@ -1,8 +1,8 @@
 """What the benchmark needs to know about a loader."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,13 +31,21 @@ class Loader:
     is_peer: bool = True
     sets_malloc: bool = False
 
-    def opened(self, workload: Any, settings: Settings) -> AbstractContextManager[Any]:
-        """Call it in a process of its own. The setting `one_arena` is for malloc."""
+    @contextmanager
+    def opened(self, workload: Any, settings: Settings) -> Iterator[Iterator[Any]]:
+        """The batches. Call it in a process of its own. The setting `one_arena` is for malloc."""
         own = dict(settings)
         one_arena = own.pop("one_arena", False)
-        if not self.sets_malloc:
-            malloc.keep_freed_memory(one_arena=one_arena)
-        return self.open(workload, **own)
+
+        def tune_malloc() -> None:
+            if not self.sets_malloc:
+                malloc.keep_freed_memory(one_arena=one_arena)
+
+        tune_malloc()
+        with self.open(workload, **own) as dataset:
+            next(batches := iter(dataset))
+            tune_malloc()  # `from_generator` has set a trim threshold of its own by now.
+            yield batches
 
     def finalists(self, workload: str) -> list[Settings]:
         """The settings that a comparison runs; none if the loader doesn't run the workload."""

@@ -46,12 +46,16 @@ def _build() -> None:
     draft.rename(_FOLDER)
 
 
-@contextmanager
-def _open(workload: Workload, **settings: Any) -> Iterator[tf.data.Dataset]:
-    """Each measurement has a process of its own, in which the package can be exchanged."""
+def exchange_package() -> None:
+    """For a measurement that has a process of its own."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "tfmpload"]:
         del sys.modules[name]
     sys.path.insert(0, str(_FOLDER))
+
+
+@contextmanager
+def _open(workload: Workload, **settings: Any) -> Iterator[tf.data.Dataset]:
+    exchange_package()
     with ours.open_dataset(workload, **settings) as dataset:
         assert sys.modules["tfmpload"].__file__ == str(_FOLDER / "tfmpload" / "__init__.py")
         yield dataset

@@ -6,7 +6,9 @@ begin in the middle of an epoch. So this takes what it needs from the local vari
 
 from __future__ import annotations
 
+import math
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -29,9 +31,12 @@ CALLBACK_STATE = {
         "_batches_seen_since_last_saving",
         "_last_batch_seen",
     ),
+    keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch"),
     keras.callbacks.History: ("history", "epoch"),
     keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
 }
+
+_KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
 
 # The transformations that give one element for each that they get, in order.
 _ONE_FOR_ONE = {
@@ -52,7 +57,7 @@ class Fit:
 
     def __init__(self) -> None:
         try:
-            names = next(_fit_locals(sys._getframe()))
+            names = next(_fit_frames(sys._getframe())).f_locals
             self.model = names["self"]
             self.data, self.validation_data = names["x"], names["validation_data"]
             self.initial_epoch: int = names["initial_epoch"]
@@ -63,9 +68,6 @@ class Fit:
             epochs = names["epoch_iterator"]
             self.steps_per_epoch: int | None = epochs.steps_per_epoch
             self.steps_per_execution: int = epochs.steps_per_execution
-            self._hook = next(
-                name for name in ("_enumerate_iterator", "enumerate_epoch") if hasattr(epochs, name)
-            )
         except (StopIteration, KeyError, AttributeError) as error:
             raise Error(
                 "CheckpointCallback works only inside Keras's own Model.fit, and doesn't find "
@@ -74,6 +76,32 @@ class Fit:
             ) from error
         # It owns the tf.data iterator, which must stop reading ahead when `fit` ends.
         self._epochs: Any = weakref.ref(epochs)
+        self._thread = threading.get_ident()
+
+    def probe(self) -> None:
+        """Raises unless every private name that a resume assigns to or calls is there."""
+        needs = [
+            (self.model, ("_initial_epoch", "_get_metrics_result_or_logs")),
+            (self._epochs(), ("_enumerate_iterator", "_current_iterator", "data_adapter")),
+            (self._list, ("_async_train",)),
+            (seed_generator, ("global_seed_generator",)),
+        ]
+        for kind, names in CALLBACK_STATE.items():
+            needs += [(each, names) for each in self.callbacks if isinstance(each, kind)]
+        for owner, names in needs:
+            for name in names:
+                if not hasattr(owner, name):
+                    raise changed(f"has no {name} in its {owner.__class__.__name__}")
+
+    @property
+    def is_on_its_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @property
+    def is_running(self) -> Callable[[], bool]:
+        """Any thread may ask."""
+        is_on_stack, thread = self.is_on_stack, self._thread
+        return lambda: is_on_stack(sys._current_frames().get(thread))
 
     @property
     def callbacks(self) -> list[Any]:
@@ -83,7 +111,9 @@ class Fit:
     def is_on_stack(self) -> Callable[[FrameType | None], bool]:
         """It holds on to nothing, because a signal handler may keep it long after `fit`."""
         epochs = self._epochs
-        return lambda frame: any(each["epoch_iterator"] is epochs() for each in _fit_locals(frame))
+        return lambda frame: any(
+            each.f_locals["epoch_iterator"] is epochs() for each in _fit_frames(frame)
+        )
 
     def call_last(self, callback: Any) -> None:
         """Adds a callback behind all others. It still gets this `on_train_begin`."""
@@ -97,12 +127,17 @@ class Fit:
 
     def filter_steps(self, choose: Callable[[Steps], Steps]) -> None:
         """Lets `choose` decide which steps of each epoch are run. One left out reads no batch."""
-        reference, steps = self._epochs, getattr(type(self._epochs()), self._hook)
-        setattr(reference(), self._hook, lambda: choose(steps(reference())))
+        reference, steps = self._epochs, type(self._epochs())._enumerate_iterator
+        reference()._enumerate_iterator = lambda: choose(steps(reference()))
 
     def drop_iterator(self) -> None:
         """The next epoch's steps will open a new one."""
         self._epochs()._current_iterator = None
+
+    def end_steps(self) -> None:
+        """Keras leaves an epoch that was cut short in a cycle, and with it the tf.data iterator."""
+        if (steps := getattr(self._epochs(), "_epoch_iterator", None)) is not None:
+            steps.close()
 
     def first_batch(self) -> Any:
         """As the model gets it, with the weights of `class_weight`."""
@@ -119,30 +154,50 @@ class Fit:
         vars(model)["_get_metrics_result_or_logs"] = once
 
 
-def _fit_locals(frame: FrameType | None) -> Iterator[dict[str, Any]]:
+def changed(how: str) -> Error:
+    return Error(
+        f"Keras {keras.__version__} {how}, so CheckpointCallback can't resume it exactly. Upgrade "
+        "tfmpload, or install an earlier Keras. The checkpoints so far are untouched."
+    )
+
+
+def check_model(model: Any, name: str) -> None:
+    if any(base.__module__.startswith(_KERAS_2) for base in type(model).__mro__):
+        raise Error(
+            f"{name} needs Keras 3, and this model is of Keras 2 (tf_keras). Build it with "
+            "`import keras`, or keep it and save dataset.trackable in a tf.train.Checkpoint."
+        )
+
+
+def _fit_frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
-            yield frame.f_locals
+            yield frame
         frame = frame.f_back
 
 
 class Origin(NamedTuple):
     loader: Loader
-    cardinality: int  # Of the dataset that was asked about.
+    length: float | None  # Of the dataset that was asked about. None if it isn't known.
     obstacles: list[str]  # The transformations on the way that don't keep its batches.
 
 
 def origin(dataset: Any) -> Origin | None:
     """The loader from whose `make_dataset` this dataset was derived, if from one alone."""
-    derived = dataset = getattr(dataset, "_original_dataset", dataset)  # If it is distributed.
-    obstacles = []
+    dataset = getattr(dataset, "_original_dataset", dataset)  # If it is distributed.
+    obstacles, repeats = [], 1.0
     while not isinstance(getattr(dataset, "loader", None), Loader):
         if len(inputs := dataset._inputs() if hasattr(dataset, "_inputs") else []) != 1:
             return None
-        if (name := type(dataset).__name__.strip("_").removesuffix("Dataset")) not in _ONE_FOR_ONE:
+        name = type(dataset).__name__.strip("_").removesuffix("Dataset")
+        if name not in _ONE_FOR_ONE or (name == "Repeat" and not hasattr(dataset, "_count")):
             obstacles.append(name)
+        elif name == "Repeat":  # tf.data's own cardinality is unknown after a copy to a device.
+            count = int(dataset._count)
+            repeats = 0 if 0 in (count, repeats) else repeats * (count if count > 0 else math.inf)
         dataset = inputs[0]
-    return Origin(dataset.loader, int(derived.cardinality()), obstacles[::-1])
+    length = None if obstacles else repeats * len(dataset.loader)
+    return Origin(dataset.loader, length, obstacles[::-1])
 
 
 def global_seed(*, create: bool = False) -> Any:

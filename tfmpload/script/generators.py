@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,8 @@ from tfmpload.script.notices import Notices
 from tfmpload.script.walk import Reach
 
 _MOST = 256  # Each costs every sample some microseconds.
+# Reading all states for each sample would cost many threads a fifth of their rate.
+_WATCHED_AT_FIRST, _WATCHED_ONE_IN = 256, 31
 _OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans"})
 _KERAS_STATE = "keras.src.backend.common.global_state"
 
@@ -54,6 +57,7 @@ class Generators:
         self._has_news = False
         self._watches_threads = has_several_threads()
         self._as_seeded: list[Any] = []
+        self._entries = itertools.count()
         self._notices = Notices()
         self._lock = threading.RLock()
         self._look()
@@ -107,7 +111,7 @@ class Generators:
         """Threads seed the same generators. That is harmless for as long as nothing draws."""
         while True:
             with self._lock:
-                pairs = zip(self._as_seeded, self.states(), strict=False)
+                pairs = zip(self._as_seeded, self.states() if self._as_seeded else (), strict=False)
                 if any(before is not None and before != now for before, now in pairs):
                     self._watches_threads = False
                     self.say(
@@ -117,7 +121,9 @@ class Generators:
                         "workers in place of threads."
                     )
                 entry = next(entered, None)
-                self._as_seeded = self.states()
+                count = next(self._entries)
+                is_watched = count < _WATCHED_AT_FIRST or count % _WATCHED_ONE_IN == 0
+                self._as_seeded = self.states() if is_watched else []
             if entry is None:
                 return
             yield entry

@@ -15,7 +15,7 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PosixPath, WindowsPath
 from typing import Any, NamedTuple
 
@@ -71,7 +71,14 @@ class Reach:
         key_types: The classes whose instances are keys of a dict or members of a set.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        entries_of: Callable[[Any], Entries | None] = lambda _: None,
+        most: int = _MOST_VISITS,
+    ) -> None:
+        """`entries_of` may say what a value holds, in place of the walk's own rules."""
+        self._most = most
         self.visits: list[Visit] = []
         self.names: set[str] = set()
         self.imports: set[str] = set()
@@ -84,16 +91,20 @@ class Reach:
         self._next: collections.deque[Visit] = collections.deque()
         self._later: collections.deque[Visit] = collections.deque()
         self._add("", roots.items())
-        while (queue := self._next or self._later) and len(self.visits) < _MOST_VISITS:
+        while (queue := self._next or self._later) and len(self.visits) < most:
             self.visits.append(visit := queue.popleft())
-            self._expand(visit)
+            if (entries := entries_of(visit.value)) is None:
+                self._expand(visit)
+            else:
+                self._add(visit.path, entries, visit)
+                self._add("", [("class", type(visit.value))])
 
     def _add(
         self, path: str, entries: Entries, holder: Visit | None = None, *, waits: bool = False
     ) -> None:
         queue, seen = self._later if waits else self._next, self._seen
         for label, value in entries:
-            if type(value) in ATOMS or id(value) in seen or len(queue) > _MOST_VISITS:
+            if type(value) in ATOMS or id(value) in seen or len(queue) > self._most:
                 continue
             seen[id(value)] = value
             queue.append(Visit(value, f"{path}.{label}" if path else label, holder))

@@ -124,6 +124,7 @@ def main(descriptors: list[int], worker_id: int, threads: int) -> None:
     _die_with_parent(lifeline)
     for stop in (signal.SIGTTIN, signal.SIGTTOU):  # To a terminal, this is a background job.
         signal.signal(stop, signal.SIG_IGN)
+    _outlast_sigterm()
     heartbeat.offer_stack(heartbeat_file)
     channel = Channel(socket.socket(fileno=connection))
     outbox = _Outbox(channel, bell, worker_id)
@@ -183,6 +184,16 @@ def _die_with_parent(lifeline: int) -> None:
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="tfmpload-lifeline", daemon=True).start()
+
+
+def _outlast_sigterm() -> None:
+    """A scheduler sends it to every process of a job, and the trainer needs batches until it saves.
+
+    Children must still end by it, and would inherit `SIG_IGN`.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def _let_trackers_outlive_the_group() -> None:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 
-import tensorflow as tf
-
 from tfmpload.cursor import Bookmark
 from tfmpload.errors import StatusError
 from tfmpload.keras import internals
-from tfmpload.keras.checkpoint.store import State
+from tfmpload.keras.checkpoint.archive import State
 from tfmpload.loader import Loader, port_of
 from tfmpload.status import Status
 
@@ -34,12 +32,12 @@ class Course:
                 "A repeated dataset can't share its loader with validation_data, because each "
                 "moves the other's position. Call make_dataset once for each."
             )
-        if found and found.loader is not loaders[0] and not found.obstacles:
+        if found and found.loader is not loaders[0] and found.length is not None:
             self._validation_loader = found.loader
             self._validation = port_of(found.loader).bookmark()
             calls = -(-(fit.validation_steps or 0) // fit.steps_per_execution)
             self._validation_steps = int(
-                min(calls * fit.steps_per_execution or math.inf, _length(found.cardinality), 2**62)
+                min(calls * fit.steps_per_execution or math.inf, found.length, 2**62)
             )
         self._others = loaders[1:]
         if found and found.loader not in loaders:
@@ -108,6 +106,7 @@ class Course:
 
     def end(self) -> None:
         """Leaves the loaders at what was trained and evaluated, not at what was read ahead."""
+        self._fit.end_steps()
         self._fit.drop_iterator()
         self._training.go_back()
         self.begin_validation()
@@ -122,10 +121,6 @@ class Course:
         return port_of(loader).bookmark().status()
 
 
-def _length(cardinality: int) -> float:
-    return math.inf if cardinality == tf.data.INFINITE_CARDINALITY else cardinality
-
-
 def _checked_cardinality(fit: internals.Fit, loader: Loader) -> float:
     found = internals.origin(fit.data)
     if found is None or found.loader is not loader:
@@ -133,14 +128,14 @@ def _checked_cardinality(fit: internals.Fit, loader: Loader) -> float:
             "fit doesn't read the dataset that CheckpointCallback was given, or not that alone. "
             "Give both the result of one make_dataset call; in a list, it comes first."
         )
-    if found.obstacles:
+    if (length := found.length) is None:
         raise StatusError(
             f"The steps of fit no longer match the loader's batches, after "
             f"{' and '.join(found.obstacles)}, so CheckpointCallback can't tell where to resume. "
-            "Only map, prefetch and repeat may follow make_dataset. Shuffle and batch with its "
-            "own arguments, and shorten epochs with repeat() and steps_per_epoch."
+            "Only map, prefetch, prefetch_to_device and repeat may follow make_dataset. Shuffle "
+            "and batch with its own arguments, and shorten epochs with repeat() and "
+            "steps_per_epoch."
         )
-    length = _length(found.cardinality)
     if len(loader) < length < math.inf and fit.steps_per_execution > 1:
         raise StatusError(
             "CheckpointCallback can't resume repeat(count) with steps_per_execution. "

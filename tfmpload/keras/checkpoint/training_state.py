@@ -16,32 +16,66 @@ import tensorflow as tf
 
 from tfmpload.errors import StatusError
 from tfmpload.keras import internals
-from tfmpload.keras.checkpoint.store import State
+from tfmpload.keras.checkpoint.archive import State
+from tfmpload.keras.checkpoint.reached import Reached, plain
+from tfmpload.script.notices import logger
 
 Named = list[tuple[str, Any]]
 
 
-def read_model(model: Any) -> State:
+def reached_by(model: Any) -> Reached:
+    return Reached(model, [each for _, each in _variables(model) + _metrics(model)])
+
+
+def read_model(model: Any, reached: Reached) -> State:
     seed = internals.global_seed()
     return {
         "variables": _read(model, _variables(model), model.non_trainable_variables),
         "metrics": _read(model, _metrics(model), model.metrics_variables),
+        "reached": {path: _read(model, own, []) for path, own in _named(reached).items()},
         "global_seed": None if seed is None else seed.numpy(),
     }
 
 
 def prepare_model(model: Any, state: State, first_batch: Callable[[], Any]) -> None:
     """Makes the variables that the first step would. Raises StatusError unless the state fits."""
-    if _difference(state["variables"] + state["metrics"], _variables(model) + _metrics(model)):
+    saved, own = state.get("reached", {}), _named(reached_by(model))
+    if _difference(
+        state["variables"] + state["metrics"], _variables(model) + _metrics(model)
+    ) or any(_difference(entries, own.get(path, [])) for path, entries in saved.items()):
         _build(model, first_batch)
+        own = _named(reached_by(model))
     if difference := _difference(state["variables"], _variables(model)):
         raise StatusError(f"It is of another model or optimizer: {difference}.")
+    for path in sorted(saved.keys() & own.keys()):
+        if difference := _difference(saved[path], own[path]):
+            raise StatusError(f"It is of another model or optimizer: in {path}, {difference}.")
+    if missing := sorted(own.keys() - saved.keys()):
+        logger.warning("The checkpoint has nothing for %s, which starts afresh.", listed(missing))
+    if unused := sorted(saved.keys() - own.keys()):
+        logger.warning("The checkpoint has %s, which the model no longer reaches.", listed(unused))
 
 
 def assign_variables(model: Any, state: State) -> None:
     _assign(model, state["variables"], _variables(model))
+    for path, own in _named(reached_by(model)).items():
+        if path in state.get("reached", {}):
+            _assign(model, state["reached"][path], own)
     if state["global_seed"] is not None:
         internals.global_seed(create=True).assign(state["global_seed"])
+
+
+def rates(model: Any) -> dict[str, float]:
+    """The learning rates that are variables. A schedule is code, and is not saved."""
+    found = {}
+    for path, optimizer in reached_by(model).optimizers.items():
+        if isinstance(optimizer.learning_rate, keras.Variable):
+            found[path] = float(optimizer.learning_rate.numpy())
+    return found
+
+
+def listed(paths: list[str]) -> str:
+    return ", ".join(paths[:8]) + (f" and {len(paths) - 8} more" if len(paths) > 8 else "")
 
 
 def assign_metrics(model: Any, state: State) -> None:
@@ -111,6 +145,11 @@ def _variables(model: Any) -> Named:
     return named
 
 
+def _named(reached: Reached) -> dict[str, Named]:
+    """The path says what they are, and a `tf.Variable`'s name says little."""
+    return {path: [("variable", each) for each in own] for path, own in reached.variables.items()}
+
+
 def _metrics(model: Any) -> Named:
     return _plainly_named(model.metrics_variables)
 
@@ -142,12 +181,12 @@ def _assign(model: Any, entries: list[State], variables: Named) -> None:
 
 
 def _replicas(model: Any, variable: Any) -> tuple[Any, ...]:
-    return tuple(model.distribute_strategy.experimental_local_results(variable.value))
+    return tuple(model.distribute_strategy.experimental_local_results(plain(variable)))
 
 
 def _difference(entries: list[State], variables: Named) -> str | None:
     saved = [f"{e['name']} {np.shape(e['value'])} {e['value'].dtype}" for e in entries]
-    own = [f"{name} {tuple(each.shape)} {each.value.dtype.name}" for name, each in variables]
+    own = [f"{name} {tuple(each.shape)} {plain(each).dtype.name}" for name, each in variables]
     for number, pair in enumerate(itertools.zip_longest(saved, own, fillvalue="missing")):
         if pair[0] != pair[1]:
             return (
@@ -171,7 +210,7 @@ def _build(model: Any, first_batch: Callable[[], Any]) -> None:
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
     else:  # Only running it shows which variables it makes, so the step is taken back.
-        variables = _variables(model)
+        variables = [*_variables(model), *itertools.chain(*_named(reached_by(model)).values())]
         before = _read(model, variables, [])
         model.train_step(first_batch())
         _assign(model, before, variables)

@@ -64,6 +64,10 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
             raise Error("Nothing to plot yet. Pass this Monitor to a fit of two steps or more.")
         return draw(self._record.intervals)
 
+    def set_model(self, model: Any) -> None:
+        internals.check_model(model, "Monitor")
+        super().set_model(model)
+
     def on_train_begin(self, logs: Logs = None) -> None:
         with contextlib.suppress(Error):  # In a loop of the user's own, the order is theirs.
             fit = internals.Fit()

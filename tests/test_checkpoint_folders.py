@@ -1,0 +1,250 @@
+"""Checkpoints are written in the background, by one job, to a disk or an object store."""
+
+import errno
+import fcntl
+import os
+import signal
+import threading
+import uuid
+
+import keras
+import numpy as np
+import pytest
+from support import wait_until
+from test_checkpoint_state import data, fit, plain, stop_after
+
+import tfmpload
+from tfmpload.keras.checkpoint import archive
+from tfmpload.keras.checkpoint.folders import folder_at
+from tfmpload.keras.checkpoint.store import Store
+
+
+def at_each_step(action):
+    return keras.callbacks.LambdaCallback(on_train_batch_begin=lambda step, logs: action(step))
+
+
+def is_locked(folder):
+    other = folder_at(folder)
+    try:
+        return not other.lock()
+    finally:
+        other.unlock()
+
+
+def test_a_second_job_is_refused_and_the_first_goes_on(tmp_path):
+    def second_job(step):
+        if step == 1:
+            with pytest.raises(tfmpload.Error, match=f"Another job uses {tmp_path}"):
+                fit(plain(), tmp_path, 1)
+
+    assert int(fit(plain(), tmp_path, 2, at_each_step(second_job)).optimizer.iterations) == 8
+    assert not is_locked(tmp_path)
+
+
+def test_a_fit_that_has_raised_gives_its_folder_up(tmp_path):
+    with pytest.raises(ZeroDivisionError) as kept_as_in_a_notebook:
+        fit(plain(), tmp_path, 1, at_each_step(lambda step: 1 / 0))
+    wait_until(lambda: not is_locked(tmp_path))
+    assert kept_as_in_a_notebook.traceback
+
+
+def test_a_killed_job_leaves_no_lock_even_if_its_child_lives_on(tmp_path, run_script):
+    script = """
+        import os, signal, sys, time
+        from tfmpload.keras.checkpoint.folders import folder_at
+        assert (folder := folder_at(".")).lock()
+        if not (child := os.fork()):
+            os.close(1), os.close(2), time.sleep(60)
+        print(child, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    child = int(run_script(script, returncode=-signal.SIGKILL).stdout)
+    try:
+        assert not is_locked(tmp_path)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_without_locks_a_run_works_and_notices_another_at_its_next_save(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    fit(plain(), tmp_path, 1)
+    second_job = at_each_step(lambda step: step or fit(plain(), tmp_path, 3))
+    with pytest.raises(tfmpload.Error, match=r"Another job uses .* written checkpoint-00000003"):
+        fit(plain(), tmp_path, 2, second_job)
+    assert Store(folder_at(tmp_path), 2).newest()[1]["epoch"] == 3
+
+
+def large():
+    model = plain()
+    model.ballast = keras.Variable(np.zeros(4 << 20, "f"), trainable=False)
+    return model
+
+
+@pytest.fixture
+def held_writes(monkeypatch):
+    """Each write waits until the test releases this."""
+    gate, write = threading.Semaphore(0), archive.write
+
+    def held(*arguments):
+        assert gate.acquire(timeout=60)
+        write(*arguments)
+
+    monkeypatch.setattr(archive, "write", held)
+    return gate
+
+
+def test_training_goes_on_during_a_save_which_holds_the_model_as_it_was(tmp_path, held_writes):
+    model, steps = large(), []
+
+    def step_on(step):
+        steps.append(len(list(tmp_path.glob("*.npz"))))
+        model.ballast.assign_add(np.ones(4 << 20, "f"))
+        if len(steps) == 8:
+            held_writes.release(2)
+
+    fit(model, tmp_path, 2, at_each_step(step_on))
+    assert steps == [0] * 8
+    for path, value in zip(sorted(tmp_path.iterdir()), (4, 8), strict=True):
+        with path.open("rb") as file:
+            saved = [each["value"] for each in archive.read(file, "")["variables"]]
+        assert set(max(saved, key=np.size)) == {value}
+
+
+def test_sigterm_waits_for_the_save_in_flight_and_for_its_own(tmp_path, held_writes):
+    seen = []
+
+    def preempt(step):
+        if step == 1 and not seen and int(model.optimizer.iterations) > 4:
+            signal.raise_signal(signal.SIGTERM)
+            held_writes.release(9)
+
+    def handler(number, frame):
+        seen.append(Store(folder_at(tmp_path), 2).newest()[1]["total_steps"])
+
+    previous = signal.signal(signal.SIGTERM, handler)
+    try:
+        fit(model := large(), tmp_path, 2, at_each_step(preempt))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [6]
+
+
+def test_workers_outlast_sigterm_and_their_children_dont(make_loader):
+    def load(item):
+        import multiprocessing
+        import subprocess
+
+        os.kill(os.getpid(), signal.SIGTERM)
+        with multiprocessing.get_context("fork").Pool(1) as pool:  # Its exit sends SIGTERM.
+            pool.apply(abs, [1])
+        return subprocess.run(["sh", "-c", "kill $$; exit 0"]).returncode
+
+    loader = make_loader(range(4), load, batch_size=4, num_workers=1)
+    assert loader.get_batch().tolist() == [-signal.SIGTERM] * 4
+    assert loader.stats()["restarts"] == 0
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """A real S3 server on loopback. Nothing looks for credentials or settings elsewhere."""
+    from moto.server import ThreadedMotoServer
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        fixed = {
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "no_proxy": "127.0.0.1",
+        }
+        for name, value in fixed.items():
+            patch.setenv(name, value)
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        endpoint = "http://{}:{}".format(*server.get_host_and_port())
+        patch.setenv("AWS_ENDPOINT_URL", endpoint)
+        import fsspec
+
+        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
+        system = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+        system.mkdir("bucket")
+        yield system
+        server.stop()
+
+
+@pytest.fixture
+def url(s3):
+    return f"s3://bucket/{uuid.uuid4()}/a run"
+
+
+def names(s3, url):
+    return [path.rpartition("/")[2] for path in s3.find(url)]
+
+
+def test_a_run_resumes_from_an_object_store_and_keeps_the_newest(s3, url, tmp_path):
+    def run(folder, *callbacks):
+        keras.utils.set_random_seed(0)
+        return fit(plain(), folder, 3, *callbacks).get_weights()[0].tobytes()
+
+    run(url, stop_after(6))
+    assert run(url) == run(tmp_path)
+    assert names(s3, url) == ["checkpoint-00000003.npz", "checkpoint-00000004.npz"]
+    s3.pipe(f"{url}/checkpoint-00000004.npz", b"half")
+    with pytest.warns(UserWarning, match="damaged s3://bucket/.*00004"):
+        assert run(url) == run(tmp_path)
+
+
+@pytest.mark.parametrize("megabytes", [1, 60])  # The second is uploaded in parts.
+def test_an_upload_that_breaks_off_leaves_no_checkpoint(s3, url, megabytes):
+    def break_off(file):
+        file.write(bytes(megabytes << 20))
+        assert names(s3, url) == []
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        folder_at(url).write("checkpoint-00000001.npz", break_off)
+    assert names(s3, url) == []
+    assert not s3.list_multipart_uploads("bucket")
+
+
+def test_a_download_that_fails_is_not_taken_for_damage(s3, url, monkeypatch):
+    fit(plain(), url, 2)
+
+    def fail(*_):
+        raise ConnectionResetError
+
+    with monkeypatch.context() as patch, pytest.raises(ConnectionResetError):
+        patch.setattr("s3fs.core.S3File._fetch_range", fail)
+        fit(plain(), url, 3)
+    assert names(s3, url) == ["checkpoint-00000001.npz", "checkpoint-00000002.npz"]
+
+
+def test_a_second_job_on_a_url_is_noticed(s3, url):
+    write = at_each_step(lambda step: s3.pipe(f"{url}/checkpoint-00000001.npz", b"theirs"))
+    with pytest.raises(tfmpload.Error, match="Another job uses s3://bucket"):
+        fit(plain(), url, 1, write)
+    assert s3.cat(f"{url}/checkpoint-00000001.npz") == b"theirs"
+
+
+def test_a_missing_bucket_fails_before_the_first_step_and_is_not_created(s3):
+    with pytest.raises(FileNotFoundError, match="mistyped, which is missing"):
+        fit(model := plain(), "s3://mistyped/run", 1)
+    assert int(model.optimizer.iterations) == 0 and not s3.exists("mistyped")
+
+
+def test_a_file_url_is_the_folder(tmp_path):
+    fit(plain(), (tmp_path / "run").as_uri(), 1)
+    assert int(fit(plain(), tmp_path / "run", 2, stop_after(1)).optimizer.iterations) == 5
+
+
+def test_without_fsspec_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setattr("tfmpload.keras.checkpoint.folders.find_spec", lambda name: None)
+    with pytest.raises(ModuleNotFoundError, match=r"\[cloud\]"):
+        tfmpload.CheckpointCallback("memory://run", data())

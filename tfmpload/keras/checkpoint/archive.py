@@ -1,0 +1,106 @@
+"""A checkpoint as one zip file. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+import math
+import zipfile
+from collections.abc import Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfmpload.errors import StatusError
+
+FORMAT = 2
+
+State = dict[str, Any]  # What JSON holds, and arrays.
+
+_INDEX = "state.json"
+_ARRAY = "__array__"
+
+
+class Encoded(NamedTuple):
+    """It shares only its arrays with the state, so any thread may write it."""
+
+    index_text: str
+    arrays: list[NDArray[Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+
+def encode(state: State) -> Encoded:
+    arrays: list[NDArray[Any]] = []
+    return Encoded(json.dumps(_flattened({"format": FORMAT, **state}, arrays)), arrays)
+
+
+def write(file: IO[bytes], encoded: Encoded) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_INDEX, encoded.index_text)
+        for number, array in enumerate(encoded.arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _flattened(value: Any, arrays: list[NDArray[Any]]) -> Any:
+    """Moves the arrays out, and leaves their numbers."""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _flattened(item, arrays) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_flattened(item, arrays) for item in value]
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if not hasattr(value, "__array__") or (array := np.asarray(value)).dtype.hasobject:
+        raise TypeError(
+            f"A checkpoint can't hold {value!r:.80}. It takes numbers, strings, None and arrays, "
+            "in lists and in dicts with string keys."
+        )
+    reference: State = {_ARRAY: len(arrays)}
+    if array.dtype.isbuiltin == 2:  # Such as bfloat16, for which .npy has no name.
+        reference["dtype"], array = array.dtype.name, array.view(f"u{array.itemsize}")
+    arrays.append(array)
+    return reference
+
+
+def read(file: IO[bytes], name: str) -> State:
+    """Takes little more memory than the file's size, whatever sizes that declares."""
+    size = file.seek(0, io.SEEK_END)
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if any(each.compress_type or each.compress_size != each.file_size for each in members):
+            raise ValueError("A member is compressed, or has two sizes.")
+        if sum(each.file_size for each in members) > size:
+            raise ValueError(f"It declares more than its {size} bytes.")
+        # Only a member that is read to its end has its checksum verified.
+        array_of = functools.cache(lambda number: _array(archive.read(f"{number}.npy")))
+
+        def with_arrays(value: State) -> Any:
+            if _ARRAY not in value:
+                return value
+            array = array_of(value[_ARRAY])
+            array = array.view(value.get("dtype", array.dtype))
+            return array if array.ndim else array[()]
+
+        index = archive.read(_INDEX)
+        if (found := json.loads(index)["format"]) > FORMAT:
+            raise StatusError(
+                f"{name} has format {found}, and this tfmpload reads formats up to {FORMAT}. "
+                "Upgrade tfmpload."
+            )
+        state: State = json.loads(index, object_hook=with_arrays)
+    return state
+
+
+def _array(data: bytes) -> NDArray[Any]:
+    npy, formats = io.BytesIO(data), np.lib.format
+    is_first_version = formats.read_magic(npy) == (1, 0)
+    header = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+    shape, _, dtype = header(npy)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize != len(data) - npy.tell():
+        raise ValueError(f"An array of {len(data)} bytes declares the shape {shape}.")
+    return np.load(io.BytesIO(data), allow_pickle=False)  # type: ignore[no-any-return]

@@ -1,0 +1,121 @@
+"""Finds the state that a model reaches, beyond the variables that Keras lists for it."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmpload.script import files
+from tfmpload.script.kinds import Kinds
+from tfmpload.script.walk import ATOMS, LONG, Entries, Reach, attributes_of
+
+_MOST_VISITS = 2_000_000
+_SAMPLED = 1024
+_STATE = (keras.Variable, tf.Variable, keras.optimizers.Optimizer)
+# They hold no state of the model's, and lead to much else.
+_DEAD_ENDS = (
+    *_STATE,
+    keras.KerasTensor,
+    keras.callbacks.Callback,
+    keras.DTypePolicy,
+    keras.InputSpec,
+    tf.Tensor,
+    tf.TensorShape,
+    tf.Graph,
+    tf.Operation,
+    tf.data.Dataset,
+    tf.data.Iterator,
+    tf.distribute.Strategy,
+    tf.distribute.DistributedDataset,
+    tf.types.experimental.ConcreteFunction,
+)
+# What Keras itself keeps in a layer or model, and what it lists in `variables` anyway.
+_KERAS_OWN = re.compile(
+    r"_(inbound_nodes|outbound_nodes|tracker|call_\w+|nodes\w*|operations_by_depth|self_\w+|losses)"
+    r"|(train|test|predict)_function|history|stop_\w+|built|name"
+)
+
+
+class Reached:
+    """All that the model's attributes and its own code lead to, each by its path.
+
+    Attributes:
+        variables: Those that aren't `known`. An optimizer's are under its path.
+        unsaved: For each piece of state that no checkpoint holds, a value that changes with it.
+    """
+
+    def __init__(self, model: Any, known: list[Any]) -> None:
+        reach = Reach({"model": model}, _entries, _MOST_VISITS)
+        self.variables: dict[str, list[Any]] = {}
+        self.optimizers: dict[str, Any] = {}
+        self.unsaved: dict[str, object] = {}
+        seen = {id(each) for variable in known for each in (variable, variable.value)}
+        kinds = Kinds()
+        # An optimizer's variables go by its path, even if one of them has a shorter one.
+        for value, path, _ in sorted(
+            reach.visits, key=lambda v: not isinstance(v.value, _STATE[2])
+        ):
+            if isinstance(value, keras.optimizers.Optimizer):
+                self.optimizers[path] = value
+            if isinstance(value, tf.Variable) and value.dtype == tf.string:
+                self.unsaved[path] = repr(value.numpy())
+            elif isinstance(value, _STATE):
+                own = value.variables if isinstance(value, _STATE[2]) else [value]
+                if own := [each for each in own if id(each) not in seen]:
+                    self.variables[path] = own
+                    seen.update(id(part) for each in own for part in (each, plain(each)))
+            elif isinstance(value, tf.lookup.experimental.MutableHashTable):
+                self.unsaved[path] = int(value.size())
+            elif isinstance(value, (tf.random.Generator, keras.random.SeedGenerator)):
+                continue  # Their state is a variable.
+            elif found := kinds.of(value):
+                self.unsaved[path] = repr(found[1].state(found[0]))
+            elif files.is_own(str(type(value).__module__)) or value is model:
+                for name, attribute in attributes_of(value):
+                    if not _KERAS_OWN.fullmatch(name) and (mark := _mark(attribute)) is not None:
+                        self.unsaved[f"{path}.{name}"] = mark
+
+
+def plain(variable: Any) -> Any:
+    """The `tf.Variable` that it is or has."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _entries(value: Any) -> Entries | None:
+    if issubclass(type(value), _DEAD_ENDS):
+        return ()
+    if isinstance(value, tf.types.experimental.GenericFunction):
+        return [("function", getattr(value, "python_function", None))]
+    if isinstance(value, keras.Layer):
+        return [pair for pair in attributes_of(value) if not _KERAS_OWN.fullmatch(pair[0])]
+    # TensorFlow wraps a layer's dicts and tuples in proxies, which only `isinstance` sees through.
+    if isinstance(value, Mapping) and not str(type(value).__module__).startswith("tfmpload"):
+        pairs = enumerate(value.items() if _is_read_whole(value, value.values()) else ())
+        return [(key if type(key) in ATOMS else place, own) for place, (key, own) in pairs]
+    if isinstance(value, (list, tuple)):
+        return enumerate(value) if _is_read_whole(value, value) else ()
+    return None
+
+
+def _is_read_whole(container: Any, parts: Any) -> bool:
+    """A long one is data, unless it begins with a part of a model."""
+    return len(container) <= LONG or isinstance(next(iter(parts)), (keras.Layer, *_STATE))
+
+
+def _mark(value: Any) -> object:
+    if type(value) in ATOMS or isinstance(value, np.generic):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.shape, zlib.crc32(value.flat[:: value.size // _SAMPLED + 1].tobytes())
+    if isinstance(value, (list, dict, set)) or type(value).__name__ == "deque":
+        parts = value.values() if isinstance(value, dict) else value
+        return len(value), [
+            repr(p) for p, _ in zip(parts, range(8), strict=False) if type(p) in ATOMS
+        ]
+    return None

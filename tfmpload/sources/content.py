@@ -1,0 +1,89 @@
+"""A cheap digest of some of a source's rows, by which a status notices other data.
+
+It calls no code of the user's. Statuses store it, so it may never change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tfmpload.sources.columns import columns_of, is_a
+from tfmpload.sources.pydataset import Batches
+
+_ROWS = 32
+_VALUES = 256  # Of one array.
+_PARTS = 16  # Of one container.
+_DEEPEST = 4
+
+
+def content_digest(source: Any) -> str | None:
+    """None for a source that shows no rows."""
+    digest, is_empty = hashlib.blake2b(digest_size=8), True
+    for column in columns_of(source):
+        with contextlib.suppress(Exception):  # Loading will tell what is wrong with it.
+            for row in _rows(column.sequence if isinstance(column, Batches) else column, 0):
+                is_empty = False
+                digest.update(ascii(_summary(row, 0)).encode())
+    return None if is_empty else digest.hexdigest()
+
+
+def _rows(column: Any, depth: int) -> Iterator[Any]:
+    if is_a(column, "datasets", "Dataset"):  # As Arrow has them: no image is decoded.
+        table = column.with_format("arrow")[_places(len(column))]
+        for name in sorted(table.column_names):
+            yield from table[name].to_pylist()
+    elif is_a(column, "pandas", "DataFrame") or is_a(column, "pandas", "Series"):
+        yield from column.iloc[_places(len(column))].to_numpy().tolist()
+    elif is_a(column, "h5py", "Dataset"):  # The start of a row, which may be a whole volume.
+        corner = [slice(0, 4)] * (column.ndim - 1)
+        yield from (column[(place, *corner)] for place in _places(len(column)))
+    elif _is_table(column):
+        yield from (column[place] for place in _places(len(column)))
+    elif depth < _DEEPEST:  # An object of the user's, or torch's `Subset`: the lists that it holds.
+        for name, part in sorted(getattr(column, "__dict__", {}).items()):
+            if not name.startswith("_") and hasattr(type(part), "__getitem__"):
+                with contextlib.suppress(Exception):
+                    yield from _rows(part, depth + 1)
+
+
+def _is_table(value: Any) -> bool:
+    is_array = is_a(value, "torch", "Tensor") or is_a(
+        value, "pandas.api.extensions", "ExtensionArray"
+    )
+    return is_array or isinstance(value, (list, tuple, range, np.ndarray))
+
+
+def _places(length: int) -> list[int]:
+    count = min(length, _ROWS)
+    return [place * (length - 1) // max(count - 1, 1) for place in range(count)]
+
+
+def _summary(value: Any, depth: int) -> Any:
+    """Builtin values, whose text is the same in every process and version."""
+    if isinstance(value, (str, os.PathLike)):  # Without the folder, so that the data may move.
+        return str(value).replace("\\", "/").rpartition("/")[2][-_VALUES:]
+    if isinstance(value, bytes):
+        return len(value), value[-_VALUES:]
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if is_a(value, "torch", "Tensor"):
+        value = value.detach().cpu().numpy()
+    if depth >= _DEEPEST:
+        return None
+    if isinstance(value, (np.ndarray, np.generic)):
+        values = np.asarray(value).flat[
+            : min(value.size, 1 << 16) : min(value.size, 1 << 16) // _VALUES + 1
+        ]
+        return [_summary(each, depth + 1) for each in values.tolist()]
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(itertools.islice(value, _PARTS), key=str)]
+    elif not isinstance(value, (list, tuple)):
+        value = [part for name, part in getattr(value, "__dict__", {}).items() if name[:1] != "_"]
+    return [_summary(part, depth + 1) for part in value[:_PARTS]]
