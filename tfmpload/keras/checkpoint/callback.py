@@ -89,6 +89,9 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         self._owner, self._fit, self._store = owner, fit, owner._store
         self._course = Course(fit, owner._loaders)
+        self._rows = port_of(owner._loaders[0]).batch_size
+        validation = internals.origin(fit.validation_data)
+        self._validation_rows = port_of(validation.loader).batch_size if validation else 0
         self._sigterm = HeldSigterm(fit.is_on_stack)
         self._epoch, self._step, self._total_steps = fit.initial_epoch, 0, 0
         self._logs: Logs = None
@@ -145,6 +148,8 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self._sigterm.has_come and (state := self._before_validation):
             self._save(lambda: state)
+        if self._validation_rows:
+            StepsByShape.take_next_step(self.model, "test_function", self._validation_rows)
 
     def on_test_end(self, logs: Logs = None) -> None:
         self._course.count_validation()
@@ -178,9 +183,6 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
             is_current = finished == (weakref.ref(self.model), name)
             self._check(name, state)
             self._resume(name, state, is_current)
-        StepsByShape.install(self.model, "train", port_of(self._owner._loaders[0]).batch_size)
-        if validation := internals.origin(self._fit.validation_data):
-            StepsByShape.install(self.model, "test", port_of(validation.loader).batch_size)
 
     def _steps(self, steps: internals.Steps) -> internals.Steps:
         first, self._is_filtered = self._course.begin_epoch(self._step), True
@@ -196,6 +198,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
             if step[0] >= first:
                 old_logs = None
                 self._steps_begun += 1
+                StepsByShape.take_next_step(self.model, "train_function", self._rows)
                 yield step
         if old_logs:
             self._fit.stand_in_for_last_step(old_logs)

@@ -21,29 +21,30 @@ class StepsByShape:
     model can't be traced so, each shape gets its own.
     """
 
-    def __init__(self, model: Any, kind: str) -> None:
-        self.rows = 0  # Of a full batch.
-        self._model, self._kind = model, kind
-        self._original = getattr(model, f"{kind}_function")
+    def __init__(self, model: Any, name: str) -> None:
+        self._model, self._name, self._original = model, name, getattr(model, name)
+        self._rows = 0  # Of a full batch.
         self._static: dict[object, Step] = {}
         self._general: list[tuple[Any, Step | None]] = []  # By signature.
 
     @classmethod
-    def install(cls, model: Any, kind: str, rows: int) -> None:
-        """`kind` is "train" or "test". It stays until the next `compile`, with its traces."""
+    def take_next_step(cls, model: Any, name: str, rows: int) -> None:
+        """Only for one: Keras tells no callback when `fit` raises, so none could undo more."""
+        function = getattr(model, name)
         # Several steps in one call are traced by the dataset's signature anyway.
         if model.run_eagerly or model.steps_per_execution > 1:
             return
-        getattr(model, f"make_{kind}_function")()
-        function = getattr(model, f"{kind}_function")
         if str(getattr(function, "__module__", "")).startswith("keras."):  # And not the user's.
-            setattr(model, f"{kind}_function", function := cls(model, kind))
-        if isinstance(function, cls):
-            function.rows = rows // model.distribute_strategy.num_replicas_in_sync
+            # It keeps its traces for as long as Keras keeps that function.
+            if (steps := vars(function).get("by_shape")) is None:
+                steps = function.by_shape = cls(model, name)
+            steps._rows = rows // model.distribute_strategy.num_replicas_in_sync
+            vars(model)[name] = steps
 
     def __call__(self, iterator: Any) -> Any:
         if not isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
             return self._original(iterator)
+        vars(self._model)[self._name] = self._original
         if not (fetched := iterator.get_next_as_optional()).has_value():
             raise StopIteration
         batch, spec = fetched.get_value(), iterator.element_spec
@@ -65,7 +66,7 @@ class StepsByShape:
         shape = spec.shape
         if shape.is_fully_defined():
             return True
-        return bool(shape.rank and shape[1:].is_fully_defined() and tensor.shape[0] == self.rows)
+        return bool(shape.rank and shape[1:].is_fully_defined() and tensor.shape[0] == self._rows)
 
     def _static_step(self, tensors: list[Any]) -> Step:
         if (
@@ -84,11 +85,9 @@ class StepsByShape:
 
     def _fresh(self) -> Step:
         """One of Keras's own, which has traced nothing yet."""
-        name = f"{self._kind}_function"
-        current = getattr(self._model, name)
-        getattr(self._model, f"make_{name}")(force=True)
-        function = getattr(self._model, name)
-        setattr(self._model, name, current)
+        getattr(self._model, f"make_{self._name}")(force=True)
+        function = getattr(self._model, self._name)
+        vars(self._model)[self._name] = self._original
         return lambda batch: function(iter([batch]))
 
 
