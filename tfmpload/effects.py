@@ -47,6 +47,17 @@ def around_garbage_collection(callback: Callable[[Any, dict[str, int]], None]) -
         gc.callbacks.append(callback)
 
 
+@contextlib.contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def fill_standard_descriptors() -> None:
     """Opens the null device on a closed stdin, stdout or stderr.
 

@@ -99,9 +99,20 @@ class Fit:
 
     @property
     def is_running(self) -> Callable[[], bool]:
-        """Any thread may ask."""
-        is_on_stack, thread = self.is_on_stack, self._thread
-        return lambda: is_on_stack(sys._current_frames().get(thread))
+        """Any thread may ask. It keeps `fit`'s locals alive until it has said no, or is dropped.
+
+        Walking another thread's stack can crash Python 3.11, if a garbage collection comes between.
+        """
+        frame = next(_fit_frames(sys._getframe()))
+
+        def is_running() -> bool:
+            try:
+                frame.clear()
+            except RuntimeError:  # A frame that is executing refuses.
+                return True
+            return False
+
+        return is_running
 
     @property
     def callbacks(self) -> list[Any]:

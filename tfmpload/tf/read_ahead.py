@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from tfmpload import effects
 from tfmpload.adapter import Delivery
 from tfmpload.samples.draws import global_states
 
@@ -55,6 +56,7 @@ class ReadAheadWatch:
 
 def _is_main_thread_running() -> bool:
     """False while it is inside TensorFlow, or waits for another thread, as for a trainer."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    with effects.garbage_collection_paused():  # One within this call can hang Python 3.11.
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
     module = "threading" if frame is None else str(frame.f_globals.get("__name__"))
     return not module.startswith(("tensorflow.", "threading"))

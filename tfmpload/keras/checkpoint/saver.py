@@ -73,6 +73,7 @@ class Saver:
             if not self._closed.is_set():
                 self._writer.shutdown()
                 self._store.folder.unlock()
+                self._is_needed = lambda: False  # It may hold on to all of `fit`'s data.
                 self._closed.set()
                 _open.discard(self)
 
