@@ -97,7 +97,9 @@ def test_every_library_that_the_package_imports_is_declared():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
     extras = config["options.extras_require"]
-    requirements = config["options"]["install_requires"] + extras["plot"] + extras["ray"]
+    requirements = config["options"]["install_requires"] + "".join(
+        extras[name] for name in ("cloud", "plot", "ray")
+    )
     declared = set(re.findall(r"^[\w-]+", requirements, re.MULTILINE))
     source = "\n".join(path.read_text("utf-8") for path in ROOT.glob("tfmpload/**/*.py"))
     statement = r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?:$| as |  #))"
