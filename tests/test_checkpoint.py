@@ -16,6 +16,7 @@ from tfmpload import CheckpointCallback, StatusError
 from tfmpload.keras import internals
 from tfmpload.keras.checkpoint.folders import folder_at
 from tfmpload.keras.checkpoint.store import Store
+from tfmpload.tf.origin import origin
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-format-1.npz"
 
@@ -400,7 +401,7 @@ def test_the_private_names_of_keras_are_as_the_callback_expects():
     dataset = numbers()
     chain = dataset.map(abs).apply(tf.data.experimental.assert_cardinality(4)).repeat(2)
     chain = chain.with_options(tf.data.Options()).prefetch(1)
-    assert internals.origin(distributed(chain)) == (dataset.loader, 8, [])
+    assert origin(distributed(chain)) == (dataset.loader, 8 / len(dataset.loader), [])
 
 
 @pytest.mark.parametrize("kind", internals.CALLBACK_STATE, ids=lambda kind: kind.__name__)

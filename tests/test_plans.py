@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from tfmpload.batching.job import BatchJob
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.plan import Plan, Span
 from tfmpload.reader import Reader
@@ -47,7 +49,7 @@ class Lengthening(Plan):
     def next_epoch(self, position):
         return Token(position._secret[0] + 1, 0)
 
-    def stand_in(self, draw_number, index, bad):
+    def stand_in(self, span, row, bad):
         return 0
 
 
@@ -58,7 +60,9 @@ def load(item):
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_a_plan_without_a_length_is_read_mended_and_resumed(num_workers):
     options, policy = LoadOptions(range(1000), load), ErrorPolicy(on_error="replace")
-    reader = Reader(Lengthening(), options, policy, WorkerOptions(num_workers), lambda place: place)
+    workers = WorkerOptions(num_workers)
+    prefetcher = Prefetcher(BatchJob(options, policy), workers, 2)
+    reader = Reader(Lengthening(), prefetcher, options, policy, workers, lambda place: place)
 
     def one_pass():
         groups = reader.one_pass(reader.bookmark())

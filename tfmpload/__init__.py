@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 from tfmpload.errors import Error, SampleError, SampleTimeout, StatusError, WorkerError
 from tfmpload.loader import Loader
 from tfmpload.samples.draws import rng, sample_info
+from tfmpload.streams.mix import Mix
+from tfmpload.streams.pack import Pack
+from tfmpload.streams.stream import Stream
 
 if TYPE_CHECKING:
     from tfmpload.keras.checkpoint.callback import CheckpointCallback
@@ -27,12 +30,15 @@ __all__ = [
     "CheckpointCallback",
     "Error",
     "Loader",
+    "Mix",
     "Monitor",
+    "Pack",
     "Pad",
     "Pool",
     "SampleError",
     "SampleTimeout",
     "StatusError",
+    "Stream",
     "Weighted",
     "WorkerError",
     "class_folders",

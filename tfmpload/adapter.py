@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ class Port:
     @property
     def batch_size(self) -> int:
         return self._plan.batch_size
+
+    @property
+    def steps(self) -> float | None:
+        """The batches in a pass: infinity if it has no end, and None if that is not known."""
+        return math.inf if self._plan.is_endless else self._plan.steps
 
     @property
     def is_sharded(self) -> bool:

@@ -8,7 +8,7 @@ import warnings
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from tfmpload.batching.bad_samples import BadSample
 from tfmpload.batching.group import Group
@@ -119,7 +119,7 @@ class Cursor:
         self.encode = encode
         self.counter: DeliveryCounter | None = None
         self.bad_samples = 0
-        self._errors: OrderedDict[tuple[int, ...], BadSample] = OrderedDict()
+        self._errors: OrderedDict[tuple[Any, ...], BadSample] = OrderedDict()
         self._error_bytes = 0
         self._max_errors, self._on_move = max_errors, on_move
         self._lock = threading.RLock()
@@ -166,7 +166,7 @@ class Cursor:
             leg.abandoned_passes += delivered > leg.start + 1
         self._on_move(max(undelivered, 0))
         if leg.abandoned_passes > _ABANDONED_PASSES_ALLOWED and leg.plan.varies_by_epoch:
-            self._warn_of_repeats(leg.plan.epoch_of(leg.position(leg.start)))
+            self._warn_of_repeats(leg)
 
     def hand_over(self, reader: Bookmark, group: Group, *, is_counted: bool) -> bool:
         """Moves the reader past the group. False if a seek has come in between.
@@ -201,10 +201,7 @@ class Cursor:
         for sample in samples[:room]:
             self._note(sample)
         if len(samples) > room:
-            raise samples[room].error.with_note(
-                f"That is more than max_errors={self._max_errors} bad samples in epoch "
-                f"{epoch}. The earlier ones are in loader.errors."
-            )
+            raise samples[room].too_many(self._max_errors, epoch)
         batches = leg.bad.setdefault(epoch, [])
         # If the batch has been read before, its samples count only once.
         batches[bisect_left(batches, batch) : bisect_left(batches, batch + 1)] = [batch] * len(
@@ -223,12 +220,21 @@ class Cursor:
             self._error_bytes -= self._errors.popitem(last=False)[1].nbytes
         logger.warning("Going on without a bad sample: %s", sample.error)
 
-    def _warn_of_repeats(self, epoch: int) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"Epoch {epoch} keeps being left unfinished, as by dataset.take(n) or "
-                "break, so every pass repeats the same samples. For shorter epochs, use "
-                "dataset.repeat() with steps_per_epoch, or call skip_epoch() after each pass.",
-                stacklevel=4,
+    def _warn_of_repeats(self, leg: _Leg) -> None:
+        if self._has_warned:
+            return
+        self._has_warned = True
+        if leg.plan.is_endless:
+            text = (
+                "Each new pass over an endless loader starts where the first did, and so repeats "
+                "its samples. Keep one iterator, as one fit with steps_per_epoch does, or call "
+                "loader.set_status(loader.get_status()) after each pass."
             )
+        else:
+            text = (
+                f"Epoch {leg.plan.epoch_of(leg.position(leg.start))} keeps being left unfinished, "
+                "as by dataset.take(n) or break, so every pass repeats the same samples. For "
+                "shorter epochs, use dataset.repeat() with steps_per_epoch, or call skip_epoch() "
+                "after each pass."
+            )
+        warnings.warn(text, stacklevel=4)

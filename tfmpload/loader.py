@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from tfmpload import options
@@ -12,9 +12,12 @@ from tfmpload.batching.group import Group
 from tfmpload.cursor import Bookmark
 from tfmpload.errors import SampleError
 from tfmpload.order.sampler import Sampler
-from tfmpload.reader import Reader
+from tfmpload.order.sized import SizedPlan
 from tfmpload.stats import worker_figures
-from tfmpload.status import Place, Status, StatusCodec
+from tfmpload.status import Place, Status
+from tfmpload.streams.mix import Mix
+from tfmpload.streams.pack import Pack
+from tfmpload.streams.stream import Stream
 
 
 class Loader:
@@ -24,12 +27,14 @@ class Loader:
     workers. Iterating gives one epoch.
 
     Args:
-        source: Anything with `len()` and `[i]`, or a tuple or dict of such columns.
+        source: Anything with `len()` and `[i]`, or a tuple or dict of such columns; a `Stream`,
+            a generator function or another iterable; or a `Mix`.
         load: Makes a sample from `source[i]`: arrays, numbers or strings, nested in tuples or
             dicts. May be `"file.py:name"`. None takes the item as it is.
         batch_size: Samples in a batch, for this shard. None: each item is already a batch.
         load_batches: `load` gets the list of a batch's items, and returns the whole batch.
         collate: Makes a batch from a list of samples, in the worker. None stacks them.
+            `Pack` joins them into rows.
         setup: Called once in each worker, before its first sample.
         shuffle: A new order in each epoch.
         seed: Fixes the order and all random draws. None takes one from `numpy.random`.
@@ -54,7 +59,7 @@ class Loader:
         *,
         batch_size: int | None,
         load_batches: bool = False,
-        collate: Callable[[list[Any]], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | Pack | None = None,
         setup: Callable[[], object] | None = None,
         shuffle: bool = False,
         seed: int | None = None,
@@ -76,33 +81,42 @@ class Loader:
         workers = options.worker_options(
             num_workers, threads_per_worker, capacity, timeout, backend
         )
-        order = options.sampler(sampler, shuffle)
-        plan = options.plan(
-            len(loading.source), batch_size, order, seed, same_each_epoch, drop_remainder, shard
+        self._order = order = options.arrangement(
+            batch_size,
+            options.sampler(sampler, shuffle),
+            seed,
+            same_each_epoch,
+            drop_remainder,
+            shard,
         )
-        self._order = plan.order  # A status may bring another seed, but changes nothing else.
-        self._codec = StatusCodec(
-            loading.source,
-            adopts_seed=seed is None,
-            needs_batch_size=order.depends_on_batch_size or load_batches or batch_size is None,
+        self._reader, self._codec = options.reader_for(
+            loading, collate, order, policy, workers, adopts_seed=seed is None
         )
-        self._reader = Reader(plan, loading, policy, workers, self._codec.encode)
         self._cursor = self._reader.cursor
         self._own_mark: Bookmark | None = None  # That of `get_batch`.
         weakref.finalize(self, self._reader.close).atexit = False
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        if (steps := self._reader.plan.steps) is None:
-            raise TypeError("The length of this loader's epochs is not known.")
+        if (steps := self._reader.plan.steps) is None or self._reader.plan.is_endless:
+            raise TypeError(
+                "This loader has no len(): its source is a stream or has no end, or it packs."
+            )
         return steps
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         order, reader = self._order, self._reader
-        if reader.options.items_are_batches:
-            size = f"{order.length} ready batches"
+        source, steps = reader.options.source, reader.plan.steps
+        if not isinstance(reader.plan, SizedPlan) or reader.plan.is_endless:
+            size = repr(source).strip("<>") if isinstance(source, (Stream, Mix)) else "a source"
+            size += "" if reader.options.items_are_batches else f" in batches of {order.batch_size}"
+        elif reader.options.items_are_batches:
+            size = f"{len(source)} ready batches"
         else:
-            size = f"{order.length} samples in {len(self)} batches of {order.batch_size}"
+            size = f"{len(source)} samples in {steps} batches of {order.batch_size}"
         if order.shard_count > 1:
             size += f", shard {order.shard_index} of {order.shard_count}"
         if reader.prefetcher.executor.in_caller:
@@ -142,8 +156,9 @@ class Loader:
 
     @property
     def global_step(self) -> int:
-        """`epoch * len(loader) + batch_idx`."""
-        return self.epoch * len(self) + self.batch_idx
+        """`epoch * len(loader) + batch_idx`; without a length, the batches handed over so far."""
+        plan, position, _ = self._cursor.place()
+        return plan.global_step(position)
 
     @property
     def data_ids(self) -> list[int]:
@@ -164,8 +179,11 @@ class Loader:
         """The consumer's position, as a small dict for `json.dumps`. `ids` adds `data_ids`."""
         return self._codec.encode(self._cursor.place(), ids=ids)
 
-    def set_status(self, status: Mapping[str, Any]) -> None:
-        """Goes on from a status. One that doesn't fit raises `StatusError`, and changes nothing."""
+    def set_status(self, status: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Goes on from a status. One that doesn't fit raises `StatusError`, and changes nothing.
+
+        An endless stream or `Mix` also takes the list of all hosts' statuses.
+        """
         self._cursor.seek(self._codec.decode(status, self._cursor.place()))
 
     def state_dict(self) -> Status:

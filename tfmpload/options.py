@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfmpload import checks
+from tfmpload.batching.job import BatchJob
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.executor import backends, functions
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
-from tfmpload.order.sized import Order, SizedPlan
+from tfmpload.order.sized import ENDLESS, Order, SizedPlan
+from tfmpload.reader import Reader
 from tfmpload.sources.columns import as_source
 from tfmpload.sources.pydataset import Batches, is_sequence
-from tfmpload.status import MOST_SEED_BITS
+from tfmpload.status import MOST_SEED_BITS, StatusCodec
+from tfmpload.streams.assembly import assembled, flow_of
+from tfmpload.streams.mix import Mix
+from tfmpload.streams.pack import Pack
+from tfmpload.streams.status import FlowCodec
+from tfmpload.streams.stream import Stream, as_stream
 
 
 def load_options(
@@ -32,10 +41,16 @@ def load_options(
         if batch_size is not None:
             raise ValueError("A PyDataset's items are batches already: pass batch_size=None.")
         source = Batches(source)
-    given = {"load": load, "collate": collate, "setup": setup}
-    checked = {name: functions.checked(name, f) for name, f in given.items() if f is not None}
+    given = {
+        "load": load,
+        "collate": None if isinstance(collate, Pack) else collate,
+        "setup": setup,
+    }
+    checked: dict[str, Any] = {
+        name: functions.checked(name, f) for name, f in given.items() if f is not None
+    }
     return LoadOptions(
-        as_source(source),
+        source if isinstance(source, Mix) else as_stream(source) or as_source(source),
         load_batches=bool(load_batches),
         items_are_batches=batch_size is None,
         **checked,
@@ -77,20 +92,30 @@ def sampler(sampler: Any, shuffle: Any) -> Sampler:
     return sampler
 
 
-def plan(
-    length: int,
+class Arrangement(NamedTuple):
+    """The arguments that `Order` and `Flow` have in common."""
+
+    batch_size: int
+    sampler: Sampler
+    seed: int
+    same_each_epoch: bool
+    drop_remainder: bool
+    shard_index: int
+    shard_count: int
+
+
+def arrangement(
     batch_size: Any,
     sampler: Sampler,
     seed: Any,
     same_each_epoch: Any,
     drop_remainder: Any,
     shard: Any,
-) -> SizedPlan:
+) -> Arrangement:
     size = checks.optional_integer("batch_size", batch_size, 1) or 1
     repeats = checks.flag("same_each_epoch", same_each_epoch)
     drops = checks.flag("drop_remainder", drop_remainder)
     index, count = _shard(shard)
-    sampler.check(length)
     if seed is None:
         if count > 1 and not isinstance(sampler, InOrder):
             raise ValueError(
@@ -100,13 +125,45 @@ def plan(
         seed = np.random.randint(2**53, dtype=np.int64)  # JSON tools keep 53 bits intact.
     if (seed := checks.integer("seed", seed, 0)).bit_length() > MOST_SEED_BITS:
         raise ValueError(f"seed must have at most {MOST_SEED_BITS} bits, not {seed.bit_length()}.")
-    result = SizedPlan(Order(length, size, sampler, seed, repeats, drops, index, count))
-    if not result.steps:
+    return Arrangement(size, sampler, seed, repeats, drops, index, count)
+
+
+def reader_for(
+    loading: LoadOptions,
+    collate: Any,
+    order: Arrangement,
+    policy: ErrorPolicy,
+    workers: WorkerOptions,
+    *,
+    adopts_seed: bool,
+) -> tuple[Reader, StatusCodec | FlowCodec]:
+    source, pack = loading.source, collate if isinstance(collate, Pack) else None
+    codec: StatusCodec | FlowCodec
+    if pack is not None or isinstance(source, (Stream, Mix)):
+        flow = flow_of(source, pack, **order._asdict())
+        if adopts_seed and flow.streams and flow.hosts_of_a_batch > 1:
+            flow = dataclasses.replace(flow, seed=0)  # All hosts must read the same items.
+        plan, prefetcher = assembled(flow, pack, loading, policy, workers)
+        codec = FlowCodec(flow, adopts_seed=adopts_seed)
+        return Reader(plan, prefetcher, loading, policy, workers, codec.encode), codec
+    sized = _sized_plan(len(source), order)
+    is_whole = loading.load_batches or loading.items_are_batches
+    needs_batch_size = order.sampler.depends_on_batch_size or is_whole
+    codec = StatusCodec(source, adopts_seed=adopts_seed, needs_batch_size=needs_batch_size)
+    batches = Prefetcher(BatchJob(loading, policy), workers, order.batch_size)
+    return Reader(sized, batches, loading, policy, workers, codec.encode), codec
+
+
+def _sized_plan(length: int, order: Arrangement) -> SizedPlan:
+    if length == ENDLESS and not isinstance(order.sampler, InOrder):
+        raise ValueError("An endless PyDataset can't be shuffled or sampled. It does that itself.")
+    order.sampler.check(length)
+    if not (plan := SizedPlan(Order(length, *order))).steps:
         raise ValueError(
-            f"drop_remainder=True leaves no batch: an epoch has {result.epoch_length} samples, "
-            f"and a global batch {size * count}. Use a smaller batch_size."
+            f"drop_remainder=True leaves no batch: an epoch has {plan.epoch_length} samples, "
+            f"and a global batch {plan.order.global_batch_size}. Use a smaller batch_size."
         )
-    return result
+    return plan
 
 
 def _shard(shard: Any) -> tuple[int, int]:

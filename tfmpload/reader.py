@@ -16,6 +16,7 @@ from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
 from tfmpload.stats import Meter
 from tfmpload.status import Place, Status
+from tfmpload.streams.packing import Packing
 
 
 class Reader:
@@ -24,13 +25,14 @@ class Reader:
     def __init__(
         self,
         plan: Plan,
+        prefetcher: Prefetcher | Packing,
         options: LoadOptions,
         policy: ErrorPolicy,
         workers: WorkerOptions,
         encode: Callable[[Place], Status],
     ) -> None:
         self.options, self.policy, self.workers = options, policy, workers
-        self.prefetcher = prefetcher = Prefetcher(options, policy, workers, plan.batch_size)
+        self.prefetcher = prefetcher
 
         def on_move(undelivered: int) -> None:
             # How far a group has run ahead is a matter of timing, and must decide nothing.
@@ -94,7 +96,7 @@ class Reader:
 
     def close(self) -> None:
         self._closings += 1
-        self.prefetcher.executor.close()
+        self.prefetcher.close()
 
     def first_spec(self) -> Spec:
         """The spec of the first batch, which is loaded if it has to be.
@@ -103,8 +105,10 @@ class Reader:
         """
         position = self.bookmark().position
         spec = self.prefetcher.first_spec(self.plan, position)
+        if isinstance(self.prefetcher, Packing) or not self.prefetcher.hooks:
+            return spec
         first_index = self.plan.example(position).indices[0]
-        for index in range(min(2, len(self.options.source)) if self.prefetcher.hooks else 0):
+        for index in range(min(2, len(self.options.source))):
             if index != first_index and (
                 other := self.prefetcher.shapes_of(self.plan, position, index)
             ):

@@ -9,6 +9,7 @@ import psutil
 
 from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.executor import resources
+from tfmpload.streams.packing import Packing
 
 
 class Meter:
@@ -49,7 +50,7 @@ class Meter:
         }
 
 
-def worker_figures(prefetcher: Prefetcher, threads: int) -> dict[str, Any]:
+def worker_figures(prefetcher: Prefetcher | Packing, threads: int) -> dict[str, Any]:
     (ready, capacity), (restarts, pids) = prefetcher.fill(), prefetcher.executor.figures()
     return {
         "buffer_fill": min(ready / capacity, 1.0) if capacity else 0.0,

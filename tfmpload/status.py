@@ -21,9 +21,10 @@ from tfmpload.sources.digest import names_digest
 from tfmpload.sources.hooks import EpochHooks
 
 FORMAT = 2
+FLOW_FORMAT = 3  # That of a stream, a `Mix` or `Pack`.
 
 MOST_SEED_BITS = 8192
-_MOST_EPOCHS = 10**12
+MOST_EPOCHS = 10**12
 _MOST_REPLAYED_EPOCHS = 10**6
 
 Status = dict[str, Any]
@@ -36,6 +37,13 @@ _MISMATCHES = {
     "seed": "another seed",
     "names": "other file names, or the same ones in another order (sort them)",
     "global_batch_size": "another global batch size, on which this loader's batches depend",
+    "mix": "a Mix where there is none now, or the other way round",
+    "pack": "Pack where there is none now, or the other way round",
+    "endless": "an endless source where it is finite now, or the other way round",
+    "sources": "another number of sources",
+    "parts": "another number of parts",
+    "interleave": "another interleave",
+    "window": "another window",
 }
 
 
@@ -52,7 +60,7 @@ class StatusCodec:
 
     def __init__(self, source: Any, *, adopts_seed: bool, needs_batch_size: bool) -> None:
         # A restore runs the epoch hooks of a PyDataset once for each earlier epoch.
-        self._most_epochs = _MOST_REPLAYED_EPOCHS if EpochHooks.of(source) else _MOST_EPOCHS
+        self._most_epochs = _MOST_REPLAYED_EPOCHS if EpochHooks.of(source) else MOST_EPOCHS
         self._source = source
         self._content = content_digest(source)  # Now, before a hook or a cache changes the source.
         self._notices = Notices()
@@ -71,68 +79,51 @@ class StatusCodec:
             **self._identity(plan.order),
             "content": self._content,
         }
+        if ids and plan.is_endless:
+            raise TypeError("An endless PyDataset has no data_ids: its batches come in order.")
         if ids or plan.is_given(epoch):
             status["data_ids"] = plan.indices(epoch, 0, plan.total(epoch)).tolist()
         return status
 
     def decode(self, status: Any, current: Place) -> Place:
         """Raises StatusError if it is damaged, or is not about the batches of `current`."""
-        if not isinstance(status, Mapping):
-            raise StatusError(
-                f"A status is a dict from get_status(), not {_shown(status)}. "
-                "If it is JSON text, pass it through json.loads."
-            )
-        if "data_ids" in status and _BARE_KEYS.issuperset(status):
+        if isinstance(status, Mapping) and "data_ids" in status and _BARE_KEYS.issuperset(status):
             return self._decode_bare(status, current)
-        if (found := _count(status, "format", 1)) > FORMAT:
-            raise StatusError(
-                f"The status has format {found}, and this tfmpload reads formats up to {FORMAT}. "
-                "Upgrade tfmpload."
-            )
+        found = check_format(status, FORMAT)
         known = cast(SizedPlan, current.plan)
-        order, seed = known.order, _count(status, "seed", maximum=2**MOST_SEED_BITS - 1)
+        order, seed = known.order, count_in(status, "seed", maximum=2**MOST_SEED_BITS - 1)
         if self._adopts_seed:
             order = dataclasses.replace(order, seed=seed)
-        stride = _count(status, "global_batch_size", 1)
+        stride = count_in(status, "global_batch_size", 1)
         self._check_identity(status, order)
-        epoch, samples = _count(status, "epoch", 0, self._most_epochs), _count(status, "samples")
+        epoch, samples = (
+            count_in(status, "epoch", 0, self._most_epochs),
+            count_in(status, "samples"),
+        )
         plan = _plan_for(order, known, epoch, status)
         if samples > plan.total(epoch):
-            raise _damaged("samples", samples, f"at most the epoch's {plan.total(epoch)}")
-        if (batch_idx := _count(status, "batch_idx")) not in (
+            raise damaged("samples", samples, f"at most the epoch's {plan.total(epoch)}")
+        if (batch_idx := count_in(status, "batch_idx")) not in (
             samples // stride,
             -(-samples // stride),
         ):
             expected = f"{samples // stride}, after {samples} samples in batches of {stride}"
-            raise _damaged("batch_idx", batch_idx, expected)
-        if (bad_samples := _count(status, "bad_samples")) > plan.total(epoch):
-            raise _damaged("bad_samples", bad_samples, f"at most the epoch's {plan.total(epoch)}")
+            raise damaged("batch_idx", batch_idx, expected)
+        if (bad_samples := count_in(status, "bad_samples")) > plan.total(epoch):
+            raise damaged("bad_samples", bad_samples, f"at most the epoch's {plan.total(epoch)}")
         if found > 1:
-            self._check_content(_field(status, "content"))
+            check_content(field_of(status, "content"), self._content, self._notices)
         return _place(plan, epoch, samples, bad_samples)
-
-    def _check_content(self, saved: Any) -> None:
-        """Only a warning, because the user may have mended a label on purpose."""
-        if saved is not None and not (
-            isinstance(saved, str) and re.fullmatch("[0-9a-f]{16}", saved)
-        ):
-            raise _damaged("content", saved, "a digest or null")
-        if saved and self._content and saved != self._content:
-            self._notices.say(
-                "The status was saved with other rows than this source has, or with these in "
-                "another order. If the data was split or shuffled without a seed, the run now "
-                "trains on what it had held out. Seed that step, and start again."
-            )
 
     def _decode_bare(self, status: Mapping[str, Any], current: Place) -> Place:
         known = cast(SizedPlan, current.plan)
         epoch = known.epoch_of(current.position)
         if "epoch" in status:
-            epoch = _count(status, "epoch", 0, self._most_epochs)
+            epoch = count_in(status, "epoch", 0, self._most_epochs)
         plan = _plan_for(known.order, known, epoch, status)
-        batch_idx, steps = _count(status, "batch_idx"), plan.steps_in(epoch)
+        batch_idx, steps = count_in(status, "batch_idx"), plan.steps_in(epoch)
         if batch_idx > steps:
-            raise _damaged("batch_idx", batch_idx, f"at most the {steps} batches of its data_ids")
+            raise damaged("batch_idx", batch_idx, f"at most the {steps} batches of its data_ids")
         offset = min(batch_idx * plan.order.global_batch_size, plan.total(epoch))
         return _place(plan, epoch, offset, 0)
 
@@ -140,15 +131,7 @@ class StatusCodec:
         identity = self._identity(order)
         if not self._needs_batch_size:
             del identity["global_batch_size"]
-        for key, own in identity.items():
-            saved = _field(status, key)
-            if not isinstance(saved, (str, numbers.Integral, np.bool_, type(None))):
-                raise _damaged(key, saved, f"like this loader's {own!r}")
-            if saved != own:
-                raise StatusError(
-                    f"The status was saved with {_MISMATCHES[key]}: its {key} is {_shown(saved)}, "
-                    f"and this loader's is {own!r}. Make the loader as it was then."
-                )
+        check_identity(status, identity)
 
     def _identity(self, order: Order) -> Status:
         return {
@@ -163,6 +146,50 @@ class StatusCodec:
     @functools.cached_property
     def _names(self) -> str | None:
         return names_digest(self._source)
+
+
+def check_format(status: Any, own: int) -> int:
+    """Returns the status's format, if a loader that writes format `own` can read it."""
+    if not isinstance(status, Mapping):
+        raise StatusError(
+            f"A status is a dict from get_status(), not {_shown(status)}. "
+            "If it is JSON text, pass it through json.loads."
+        )
+    if (found := count_in(status, "format", 1)) > FLOW_FORMAT:
+        raise StatusError(
+            f"The status has format {found}, and this tfmpload reads formats up to {FLOW_FORMAT}. "
+            "Upgrade tfmpload."
+        )
+    if (found == FLOW_FORMAT) != (own == FLOW_FORMAT):
+        raise StatusError(
+            f"The status was saved {'with' if found == FLOW_FORMAT else 'without'} a stream, a Mix "
+            "or Pack, and this loader is of the other kind. Make the loader as it was then."
+        )
+    return found
+
+
+def check_identity(status: Mapping[str, Any], identity: Status) -> None:
+    for key, own in identity.items():
+        saved = field_of(status, key)
+        if not isinstance(saved, (str, numbers.Integral, np.bool_, type(None))):
+            raise damaged(key, saved, f"like this loader's {own!r}")
+        if saved != own:
+            raise StatusError(
+                f"The status was saved with {_MISMATCHES[key]}: its {key} is {_shown(saved)}, "
+                f"and this loader's is {own!r}. Make the loader as it was then."
+            )
+
+
+def check_content(saved: Any, own: str | None, notices: Notices) -> None:
+    """Only a warning, because the user may have mended a label on purpose."""
+    if saved is not None and not (isinstance(saved, str) and re.fullmatch("[0-9a-f]{16}", saved)):
+        raise damaged("content", saved, "a digest or null")
+    if saved and own and saved != own:
+        notices.say(
+            "The status was saved with other rows than this source has, or with these in "
+            "another order. If the data was split or shuffled without a seed, the run now "
+            "trains on what it had held out. Seed that step, and start again."
+        )
 
 
 def _place(plan: SizedPlan, epoch: int, samples: int, bad_samples: int) -> Place:
@@ -187,7 +214,7 @@ def _ids(given: Any, plan: SizedPlan) -> Indices:
     except (TypeError, ValueError, OverflowError):
         ids = np.array(None)
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise _damaged("data_ids", given, "a list of integers")
+        raise damaged("data_ids", given, "a list of integers")
     if len(ids) > plan.epoch_length:
         raise StatusError(
             f"The status has {len(ids)} data_ids, and an epoch of this loader only "
@@ -201,22 +228,22 @@ def _ids(given: Any, plan: SizedPlan) -> Indices:
     return ids.astype(np.int64)
 
 
-def _field(status: Mapping[str, Any], key: str) -> Any:
+def field_of(status: Mapping[str, Any], key: str) -> Any:
     if key not in status:
         raise StatusError(f"The status is damaged: it lacks {key!r}, and has only {list(status)}.")
     return status[key]
 
 
-def _count(status: Mapping[str, Any], key: str, minimum: int = 0, maximum: int = 2**63) -> int:
-    value = _field(status, key)
+def count_in(status: Mapping[str, Any], key: str, minimum: int = 0, maximum: int = 2**63) -> int:
+    value = field_of(status, key)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise _damaged(key, value, f"an integer of at least {minimum}")
+        raise damaged(key, value, f"an integer of at least {minimum}")
     if int(value) > maximum:
-        raise _damaged(key, value, f"at most {_shown(maximum)}")
+        raise damaged(key, value, f"at most {_shown(maximum)}")
     return int(value)
 
 
-def _damaged(key: str, value: Any, expected: str) -> StatusError:
+def damaged(key: str, value: Any, expected: str) -> StatusError:
     return StatusError(
         f"The status is damaged: its {key} is {_shown(value)}, but must be {expected}."
     )

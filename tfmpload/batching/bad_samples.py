@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tfmpload.errors import Error, SampleError
 from tfmpload.executor.failure import Failure, short_repr
 from tfmpload.executor.protocol import ALL_ROWS
-from tfmpload.order.plan import Plan, Span
+from tfmpload.order.plan import Identity, Plan, Span
 from tfmpload.sources.columns import is_plain
 
 _MOST_STAND_INS = 20
@@ -21,9 +21,19 @@ _UNDECIDED = (
 class BadSample(NamedTuple):
     """A sample that was replaced or dropped."""
 
-    key: tuple[int, ...]  # The same whenever this sample is read at this place of this epoch.
+    key: tuple[Any, ...]  # The same whenever this sample is read at this place of this epoch.
     error: SampleError
     nbytes: int  # What the error keeps alive, roughly.
+
+    @classmethod
+    def of(cls, key: tuple[Any, ...], error: SampleError, failure: Failure) -> BadSample:
+        return cls(key, error, len(failure.item or b"") + len(failure.traceback))
+
+    def too_many(self, max_errors: int, epoch: int) -> SampleError:
+        return self.error.with_note(
+            f"That is more than max_errors={max_errors} bad samples in epoch "
+            f"{epoch}. The earlier ones are in loader.errors."
+        )
 
 
 class Fatal(NamedTuple):
@@ -41,13 +51,13 @@ class BadSamples:
         self.tolerated: dict[int, dict[int, BadSample]] = {}  # And then by row.
         self.fatal: dict[int, Fatal] = {}
         self._source, self._on_error, self._plan, self._span = source, on_error, plan, span
-        self._tried: dict[int, set[int]] = {}
+        self._tried: dict[int, set[Any]] = {}
 
     def name(self, row: int) -> str:
         if row < 0:
             return f"the batch of samples {short_repr(self._batch_indices(ALL_ROWS - row))}"
-        index = int(self.indices[row])
-        return f"sample {index}" + "".join(f" ({short_repr(item)})" for item in self._item(index))
+        name, index, _ = self._identity(row)
+        return name + "".join(f" ({short_repr(item)})" for item in self._item(index))
 
     def add(self, row: int, failure: Failure, *, is_undecided: bool = False) -> bool:
         """Returns whether the row has got a stand-in, which is now to be loaded.
@@ -57,20 +67,20 @@ class BadSamples:
         span = self._span
         if row < 0:
             indices = self._batch_indices(ALL_ROWS - row)
-            self.give_up(ALL_ROWS - row, failure.to_error(self.name(row), indices, span.epoch))
+            epoch = self._identity((ALL_ROWS - row) * span.size).epoch
+            self.give_up(ALL_ROWS - row, failure.to_error(self.name(row), indices, epoch))
             return False
-        batch, index = row // span.size, int(self.indices[row])
-        error = failure.to_error(f"sample {index}", index, span.epoch, *self._item(index))
+        batch, (name, index, epoch) = row // span.size, self._identity(row)
+        error = failure.to_error(name, index, epoch, *self._item(index))
         if self._on_error == "raise" or failure.is_fatal:
             self.give_up(batch, error, row)
             return False
         if is_undecided:
             self.give_up(batch, error.with_note(_UNDECIDED), row)
             return False
-        key = self._plan.seed, span.epoch, span.draw_number(row), index
-        nbytes = len(failure.item or b"") + len(failure.traceback)
+        key = self._plan.seed, epoch, span.draw_number(row), index
         tolerated = self.tolerated.setdefault(batch, {})
-        tolerated.setdefault(row, BadSample(key, error, nbytes))
+        tolerated.setdefault(row, BadSample.of(key, error, failure))
         if self._on_error == "replace":
             return self._replace(row, tolerated[row].error)
         if len(tolerated) == span.size:
@@ -85,8 +95,8 @@ class BadSamples:
 
     def _replace(self, row: int, first_error: SampleError) -> bool:
         span, tried = self._span, self._tried.setdefault(row, set())
-        tried.add(int(self.indices[row]))
-        stand_in = self._plan.stand_in(span.draw_number(row), int(span.indices[row]), tried)
+        tried.add(self.indices.item(row))
+        stand_in = self._plan.stand_in(span, row, tried)
         if stand_in is None or len(tried) > _MOST_STAND_INS:
             reason = (
                 f"It can't be replaced: the {len(tried) - 1} others that were tried are bad too."
@@ -98,11 +108,14 @@ class BadSamples:
         self.indices[row] = stand_in
         return True
 
-    def _batch_indices(self, batch: int) -> list[int]:
-        size = self._span.size
-        return self.indices[batch * size : (batch + 1) * size].tolist()  # type: ignore[no-any-return]
+    def _identity(self, row: int) -> Identity:
+        return self._plan.identify(self.indices.item(row), self._span.epoch)
 
-    def _item(self, index: int) -> tuple[Any, ...]:
+    def _batch_indices(self, batch: int) -> list[Any]:
+        size = self._span.size
+        return [self._identity(row).key for row in range(batch * size, (batch + 1) * size)]
+
+    def _item(self, index: Any) -> tuple[Any, ...]:
         """`(source[index],)`, or nothing if that would run the user's code in the parent."""
         if is_plain(self._source):
             with contextlib.suppress(IndexError):  # The source has shrunk, which is told elsewhere.

@@ -170,7 +170,7 @@ class Chunk(Work):
         bad = [each for _, each in sorted(self._bad.tolerated.pop(batch, {}).items())]
         if self._probes.needs_one and self.span.size and not bad:
             row, rows = batch * self.stride, 1 if self.divisible else self.stride
-            self._probes.choose(self.span, row, self.span.indices[row : row + rows].tolist())
+            self._probes.choose(self.plan, self.span, slice(row, row + rows))
         self._pieces.pop(batch, None)
         self._move_on(count)
         return Group(expected, tables, shapes, self.span.ends_epoch, bad)

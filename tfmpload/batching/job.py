@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from time import monotonic
@@ -13,6 +14,7 @@ from tfmpload.batching.by_row import load_rows
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.probe import Prober
 from tfmpload.batching.request import Loaded, Request
+from tfmpload.executor import resources
 from tfmpload.executor.functions import resolved
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.script.generators import Generators
@@ -20,18 +22,19 @@ from tfmpload.sources.guard import guarded
 
 
 class BatchJob:
-    """`memory` is what is available for batches, in bytes."""
-
-    def __init__(self, options: LoadOptions, policy: ErrorPolicy, memory: int) -> None:
-        self._options, self._policy, self._memory = options, policy, memory
+    def __init__(self, options: LoadOptions, policy: ErrorPolicy) -> None:
+        self.options, self.policy = options, policy
+        self._memory = resources.available_memory()  # For batches, on the parent's machine.
         self.parts = options.parts
 
     def with_source(self, source: Any) -> BatchJob:
-        options = dataclasses.replace(self._options, source=source)
-        return BatchJob(options, self._policy, self._memory)
+        job = copy.copy(self)
+        job.options = dataclasses.replace(self.options, source=source)
+        job.parts = job.options.parts
+        return job
 
     def setup(self) -> None:
-        options = self._options
+        options = self.options
         parts = {name: resolved(part) for name, part in self.parts.items()}
         self._gatherer = options.gatherer()
         if options.setup is not None:
@@ -41,8 +44,12 @@ class BatchJob:
         if load is not None or collate is not None:
             source = guarded(source, self.generators.key_types)
         load, combine = (None, load) if options.load_batches else (load, collate)
-        self._attempts = Attempts(source, load, combine, self._policy, self.generators)
+        self._attempts = Attempts(source, load, combine, self.policy, self.generators)
+        self._prepare(parts)
         self._prober = Prober(self._attempts)
+
+    def _prepare(self, parts: dict[str, Any]) -> None:
+        """For a subclass, which may replace `_attempts`. No part is `"file.py:name"` any more."""
 
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Loaded | None]]:
         self._prober.before(task, context)
@@ -58,7 +65,7 @@ class BatchJob:
         if layout is not None:
             fills = 4 * len(rows) >= layout.batches * request.size
             tables = layout.tables(context.view(request.address, fills=fills))
-        if not self._options.is_rowwise:
+        if not self.options.is_rowwise:
             yield from load_batches(self._attempts, task, context, tables, self._memory)
             return
         arrays = layout.as_rows(tables, request.size) if layout else []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfmpload.executor.functions import Function, InFile
@@ -17,6 +18,7 @@ class LoadOptions:
     setup: Function | InFile | None = None
     load_batches: bool = False
     items_are_batches: bool = False
+    reads: Mapping[str, Function | InFile] = field(default_factory=dict)  # Those of streams.
 
     @property
     def is_rowwise(self) -> bool:
@@ -27,7 +29,7 @@ class LoadOptions:
     def parts(self) -> dict[str, Any]:
         """The user's code and data, by the names of their arguments."""
         parts = {name: getattr(self, name) for name in ("source", "load", "collate", "setup")}
-        return {name: part for name, part in parts.items() if part is not None}
+        return {name: part for name, part in parts.items() if part is not None} | {**self.reads}
 
     def gatherer(self) -> Gatherer | None:
         return Gatherer.of(self.source) if self.is_rowwise and self.load is None else None

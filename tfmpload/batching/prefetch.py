@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from operator import length_hint
 from typing import cast
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from tfmpload.batching.checker import Checker
 from tfmpload.batching.chunk import Chunk, Shared
 from tfmpload.batching.group import Group
+from tfmpload.batching.job import BatchJob
 from tfmpload.batching.layout import Forecast
-from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.probe import Probes
 from tfmpload.batching.shipping import executor_of
 from tfmpload.errors import Error, SampleError
@@ -20,7 +21,7 @@ from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.executor.work import Size
-from tfmpload.order.plan import Plan, Position
+from tfmpload.order.plan import Plan, Position, Span
 from tfmpload.samples.spec import Shapes, Spec
 from tfmpload.sources.columns import SHRUNK, is_plain, shortest_length
 from tfmpload.sources.hooks import EpochHooks
@@ -35,23 +36,22 @@ def _never() -> bool:
 class Prefetcher:
     """Gives the batches at any position of any plan, to one consumer thread at a time."""
 
-    def __init__(
-        self, options: LoadOptions, policy: ErrorPolicy, workers: WorkerOptions, batch_size: int
-    ) -> None:
+    def __init__(self, job: BatchJob, workers: WorkerOptions, batch_size: int) -> None:
+        options, policy = job.options, job.policy
         self.checker = Checker(is_rowwise=options.is_rowwise)
         self._forecast = Forecast(is_rowwise=options.is_rowwise)
         runs_code = len(options.parts) > 1 or not is_plain(options.source)
         self._probes = Probes(is_wanted=runs_code and workers.count not in (0, 1))
         self._shared = Shared(options, policy, self.checker, self._forecast, self._probes)
         self._options, self._batch_size = options, batch_size
-        self.executor, gatherer = executor_of(options, policy, workers, batch_size)
+        self.executor, gatherer = executor_of(job, workers, batch_size)
         self._gathers = gatherer is not None
         if gatherer is not None:
             self.checker.adopt(gatherer.spec.batched(batch_size))
             self._forecast.observe(gatherer.spec, gatherer.spec.shapes)
         self.hooks = EpochHooks.of(options.source)
         self._shipped_version: int | None = 0  # Of the hooks. None: the user may have changed it.
-        self._length, self._is_plain = len(options.source), is_plain(options.source)
+        self._length, self._is_plain = length_hint(options.source), is_plain(options.source)
         self._checks_length = True
         self._reading = ProcessLock()
         self._most: int | None = None  # What the latest `take` has asked for.
@@ -106,6 +106,9 @@ class Prefetcher:
                 self._is_intact = True
         finally:
             lock.release()
+
+    def close(self) -> None:
+        self.executor.close()
 
     def first_spec(self, plan: Plan, position: Position) -> Spec:
         """The spec of the first batch. This loads no other, and keeps that one for `take`."""
@@ -263,12 +266,17 @@ class Prefetcher:
         last, fresh = chunks[-1], []
         # A `PyDataset` may be changed between epochs, by its hooks or by a callback.
         while missing >= length and not (self.hooks and last.span.ends_epoch):
-            span = last.plan.span(last.plan.advance(last.position, last.left), length)
+            if (span := self._span_after(last, length)) is None:
+                break
             fresh.append(last := Chunk(self._shared, last.plan, span))
             missing -= span.batches
         self._until_refill = length - (missing - leaving + 1)
         if fresh:
             buffer.extend(fresh)
+
+    def _span_after(self, last: Chunk, most: int) -> Span | None:
+        """None if that isn't known yet."""
+        return last.plan.span(last.plan.advance(last.position, last.left), most)
 
     def _planned(self, plan: Plan, position: Position, batches: int, length: int) -> list[Chunk]:
         chunks = []
@@ -281,7 +289,11 @@ class Prefetcher:
     def _capacity(self) -> int:
         options, rows = self._options, self._batch_size
         width = 1 if options.load_batches else rows
-        return self.executor.capacity(Size(rows, width, options.is_rowwise, self.batch_bytes))
+        return self.executor.capacity(Size(rows, width, options.is_rowwise, self._held_bytes()))
+
+    def _held_bytes(self) -> int | None:
+        """The memory that a batch takes while it is in the buffer."""
+        return self.batch_bytes
 
     def _chunk_length(self) -> int:
         """A power of two, so that slots have few sizes and are reused."""

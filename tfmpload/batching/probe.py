@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import pickle
 import threading
 
 from tfmpload.batching.attempts import Attempts, flattened
 from tfmpload.batching.request import Part, Probe, Request
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import Task, WorkerContext
-from tfmpload.order.plan import Span
+from tfmpload.order.plan import Plan, Span
 from tfmpload.script import reporting
 
 # A worker checks after so many samples of its own, or after a few if they have taken so long. Twice
@@ -21,20 +22,26 @@ from tfmpload.script import reporting
 _DUE = ((150, 0.3), (150, 0.3), (2000, 60.0))
 _FEWEST_SAMPLES = 8
 _ROWS_WITH_PROBE = 100_000
+_BYTES_OF_PROBES = 256 << 20
 
 _numbers = itertools.count()
 
 
 class Probes:
-    """The parent's side, under the buffer's lock. It offers a sample that has loaded well."""
+    """The parent's side. The consumer chooses a sample that has loaded well, and tasks offer it."""
 
     def __init__(self, *, is_wanted: bool) -> None:
         self._probe: Probe | None = None
         self._rows_left = _ROWS_WITH_PROBE if is_wanted else 0
 
-    def choose(self, span: Span, row: int, indices: list[int]) -> None:
-        """One sample, or those of a batch that is made whole, from this row on."""
-        self._probe = Probe(next(_numbers), span.epoch, span.draw_number(row), indices)
+    def choose(self, plan: Plan, span: Span, rows: slice) -> None:
+        """One sample, or those of a batch that is made whole."""
+        indices = span.indices[rows].tolist()
+        name = plan.identify(indices[0], span.epoch).name
+        self._probe = Probe(next(_numbers), span.epoch, span.draw_number(rows.start), indices, name)
+        # It goes along with every task, and a stream's items may be large.
+        nbytes = len(pickle.dumps(indices)) if span.indices.dtype.hasobject else 0
+        self._rows_left = min(self._rows_left, _BYTES_OF_PROBES // (nbytes + 1))
 
     def offer(self, rows: int) -> Probe | None:
         self._rows_left -= rows
@@ -97,5 +104,5 @@ class Prober:
             digest.update(
                 ascii(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
             )
-        subject = f"{'the batch with ' * (attempts.combine is not None)}sample {probe.indices[0]}"
+        subject = f"{'the batch with ' * (attempts.combine is not None)}{probe.name}"
         reporting.send(reporting.Probed(probe.number, subject, digest.digest()))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from tfmpload.batching.layout import SlotLayout
 from tfmpload.executor.failure import Failure
-from tfmpload.order.permutation import Indices
 from tfmpload.samples.arrays import Array
 from tfmpload.samples.spec import Shapes, Spec
 
@@ -18,7 +17,7 @@ class Part(NamedTuple):
 
     batch: int
     rows: list[int]
-    indices: list[int]
+    indices: list[Any]
     draw_offset: int  # Added to a row, it gives the row's draw number.
 
 
@@ -28,7 +27,8 @@ class Probe(NamedTuple):
     number: int
     epoch: int
     first_draw: int
-    indices: list[int]
+    indices: list[Any]
+    name: str
 
 
 class Request(NamedTuple):
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     size: int  # The rows of each batch.
     first_draw: int  # See `Span`.
     draw_stride: int
-    indices: Indices  # One for each of the task's rows.
+    indices: Array  # One for each of the task's rows.
     address: Any  # Of the slot, if there is a `layout`.
     layout: SlotLayout | None
     declared: Spec | None  # From `output_signature`.

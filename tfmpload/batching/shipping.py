@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from tfmpload.batching.job import BatchJob
 from tfmpload.batching.layout import SMALL_BYTES
-from tfmpload.batching.options import ErrorPolicy, LoadOptions
-from tfmpload.executor import resources
 from tfmpload.executor.backends import executor_for
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.inline import InlineExecutor
@@ -16,13 +14,13 @@ from tfmpload.sources.pydataset import Batches
 
 
 def executor_of(
-    options: LoadOptions, policy: ErrorPolicy, workers: WorkerOptions, batch_size: int
+    job: BatchJob, workers: WorkerOptions, batch_size: int
 ) -> tuple[Executor, Gatherer | None]:
     """Small batches of arrays in memory need no worker: a message would cost more than they do.
 
     If the caller is to gather them, this also returns the gatherer.
     """
-    job = BatchJob(options, policy, resources.available_memory())
+    options = job.options
     if not workers.count and workers.backend == "processes" and options.setup is None:
         gatherer = options.gatherer()
         if gatherer and gatherer.is_in_memory and gatherer.spec.nbytes(batch_size) <= SMALL_BYTES:

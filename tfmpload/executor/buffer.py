@@ -56,6 +56,7 @@ class Buffer:
         self.changed = Condition()
         self.lock = self.changed.lock
         self.window: deque[Work] = deque()
+        self.pinned: list[Work] = []  # It stands beside the window, and has no order.
         self.error: BaseException | None = None
         self.awaited: Work | None = None
         self.has_idle_worker = False
@@ -75,6 +76,21 @@ class Buffer:
         with self.lock:
             self.window.extend(works)
             self.offer()
+
+    def pin(self, work: Work) -> None:
+        with self.lock:
+            self.pinned.append(work)
+            self.offer()
+
+    def unpin(self, work: Work) -> None:
+        with self.lock:
+            work.cancelled = True
+            self.pinned = [other for other in self.pinned if other is not work]
+
+    @property
+    def has_waiting_rows(self) -> bool:
+        with self.lock:
+            return any(work.waiting for work in (*self.window, *self.pinned))
 
     def offer(self) -> None:
         """Tells the dispatcher that more rows wait. A busy worker will ask for them by itself."""

@@ -67,10 +67,11 @@ class Dispatcher:
         buffer, scheduler = self.buffer, self.scheduler
         self.backend.keep_spare(self.spare_bytes)
         self._notify()  # Before the review, which may take long.
-        self.supervisor.review(lambda: any(work.waiting for work in buffer.entries()))
+        self.supervisor.review(lambda: buffer.has_waiting_rows)
         with buffer.lock:
             now, admitted = time.monotonic(), self._admitted()
-            messages = scheduler.assign(admitted, self.backend.allocate, now)
+            pinned = sorted(buffer.pinned, key=lambda work: work is not buffer.awaited)
+            messages = scheduler.assign(admitted, self.backend.allocate, now, pinned)
             buffer.is_over_budget = len(admitted) < len(buffer.window)
             buffer.has_idle_worker = scheduler.has_room(now)
         for worker, message in messages:

@@ -63,6 +63,7 @@ class Executor(ABC):
             if (buffer := self.buffer) is not None:
                 buffer.stop(Error("The loader was closed."))
                 buffer.rearrange([])
+                buffer.pinned = []
             self._shut_down()
             self._buffer = None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from tfmpload.errors import WorkerError
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import Executor, GivesUp
-from tfmpload.executor.protocol import Job, Slot, Task
+from tfmpload.executor.protocol import Job, Slot, Task, WorkerContext
 from tfmpload.executor.work import Size, Work
 from tfmpload.samples.arrays import Array, aligned_empty
 from tfmpload.samples.draws import with_generators_restored
@@ -49,12 +49,15 @@ class InlineExecutor(Executor):
         self._given, self.borrows_generators = job, runs_user_code
 
     def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
+        job = self._job
         while not work.is_ready:
             task = work.claim(len(work.waiting), self.allocate)
             if self.borrows_generators:
-                with_generators_restored(self._job.generators.restored_after, self._run, work, task)
+                with_generators_restored(
+                    job.generators.restored_after, run_here, job.run, work, task
+                )
             else:
-                self._run(work, task)
+                run_here(job.run, work, task)
         return True
 
     def capacity(self, size: Size) -> int:
@@ -79,11 +82,14 @@ class InlineExecutor(Executor):
         return Buffer()
 
     def _shut_down(self) -> None:
-        pass
+        self._job = self._given  # The copy may have a stream's parts open.
 
-    def _run(self, work: Work, task: Task) -> None:
-        done = 0
-        for count, result in self._job.run(task, CallerContext()):
-            work.accept(task.rows[done : done + count], result)
-            done += count
-        work.requeue(task.rows[done:])
+
+def run_here(
+    run: Callable[[Task, WorkerContext], Iterator[tuple[int, Any]]], work: Work, task: Task
+) -> None:
+    done = 0
+    for count, result in run(task, CallerContext()):
+        work.accept(task.rows[done : done + count], result)
+        done += count
+    work.requeue(task.rows[done:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,10 @@ class WorkerState:
     most_rows: int = 1  # Starts low, so that a worker which soon crashes still gets things done.
     reserved: bool = False  # It is running a row that has crashed, and nothing beside it.
     closing: bool = False  # It will be removed once it has nothing left to do.
+    had_pinned: bool = (
+        False  # Whether its latest message was pinned work, with which others alternate.
+    )
+    has_loaded: bool = False  # Whether it has finished a message of any other work.
 
     def is_late(self, now: float) -> bool:
         oldest = next(iter(self.assignments.values()), None)
@@ -61,25 +66,28 @@ class Scheduler:
         self._patience_seconds = max(_PATIENCE_SECONDS, 4.5 * message_seconds)
         self.workers: dict[int, WorkerState] = {}
         self.starts_alone = False  # Nothing runs beside the first task.
+        self.starting = 0  # The workers that will soon be there, and should get pinned work too.
         self.seconds_per_row: float | None = None
         self._seconds_per_message = math.inf
 
     def assign(
-        self, window: Sequence[Work], allocate: Allocate, now: float
+        self, window: Sequence[Work], allocate: Allocate, now: float, pinned: Sequence[Work] = ()
     ) -> list[tuple[int, Message]]:
         """Hands the earliest waiting rows to the workers that have room."""
         queue = [work for work in reversed(window) if work.waiting]
         window_rows = sum(work.size for work in window) if queue else 0
-        messages = []
+        messages = self._assign_pinned(pinned, allocate, now, takes_turns=bool(queue))
+        if any(work.waiting and work.needs_idle_worker for work in pinned):
+            return messages
         while queue and (worker := self._least_busy(now)) is not None:
             state = self.workers[worker]
             if queue[-1].needs_idle_worker and state.messages:
                 break
-            message = Message([], now + self._patience_seconds, state.messages >= self.threads)
+            message = self._message(state, now)
             rows = self._rows_for(state, window_rows, queue[-1].stride)
             self._fill(state, message, queue, rows, allocate)
             messages.append((worker, message))
-        return messages
+        return messages + self._assign_pinned(pinned, allocate, now, takes_turns=False)
 
     def has_room(self, now: float) -> bool:
         return self._least_busy(now) is not None
@@ -99,13 +107,15 @@ class Scheduler:
     def finish(self, worker: int, task: int, seconds: float) -> None:
         """Ends the message that holds this task."""
         state, rows = self.workers[worker], 0
+        is_pinned = state.assignments[task].work.is_pinned
         for each in state.assignments[task].message.tasks:
             assignment = state.assignments.pop(each.id)
             assignment.take_back()
             rows += assignment.done
         state.messages -= 1
         state.reserved = False
-        if rows:
+        if rows and not is_pinned:
+            state.has_loaded = True
             self.seconds_per_row = _blend(self.seconds_per_row, max(seconds / rows, 1e-8))
             self._seconds_per_message = seconds
             state.most_rows = max(state.most_rows, 4 * rows)
@@ -118,7 +128,7 @@ class Scheduler:
         current = {activity.task: activity.row for activity in activities}
         for task, assignment in self.workers[worker].assignments.items():
             work, message = assignment.work, assignment.message
-            if message.deadline >= now:
+            if message.deadline >= now or work.is_pinned:
                 continue
             begun = next((other.id for other in message.tasks if other.id in current), None)
             if task == begun:
@@ -160,15 +170,53 @@ class Scheduler:
         assignment = state.assignments.get(activity.task) if state else None
         return assignment.work if assignment else None
 
+    def _assign_pinned(
+        self, pinned: Sequence[Work], allocate: Allocate, now: float, *, takes_turns: bool
+    ) -> list[tuple[int, Message]]:
+        messages = []
+        for work in pinned:
+            if not work.waiting or (worker := self._place_for(work, pinned, now)) is None:
+                continue
+            state = self.workers[worker]
+            if state.messages if work.needs_idle_worker else takes_turns and state.had_pinned:
+                continue
+            message = self._message(state, now)
+            self._fill(state, message, [work], 1, allocate)
+            work.worker = worker
+            messages.append((worker, message))
+        return messages
+
+    def _place_for(self, work: Work, pinned: Sequence[Work], now: float) -> int | None:
+        """Its own worker, or one that has less than its share. None while that is busy."""
+        if work.worker in self.workers:
+            candidates = [work.worker]
+        else:
+            counts = Counter(each.worker for each in pinned)
+            share = len(pinned) / max(len(self.workers) + self.starting, 1)
+            candidates = sorted(
+                (w for w in self.workers if counts[w] < share), key=counts.__getitem__
+            )
+        return next((each for each in candidates if self._is_open(self.workers[each], now)), None)
+
+    def _message(self, state: WorkerState, now: float) -> Message:
+        return Message([], now + self._patience_seconds, state.messages >= self.threads)
+
     def _least_busy(self, now: float) -> int | None:
-        queues = self._seconds_per_message < self._queues_below_seconds
-        best, fewest = None, self.threads * (2 if queues else 1)
+        is_first = self.starts_alone and self.seconds_per_row is None
+        if is_first and any(state.reserved for state in self.workers.values()):
+            return None  # A stream's reading has started the others before the first sample.
+        best, fewest = None, math.inf
         for worker, state in self.workers.items():
-            has_free_thread = state.messages < self.threads
-            is_open = not state.reserved and not state.closing
-            if is_open and state.messages < fewest and (has_free_thread or not state.is_late(now)):
+            if state.messages < fewest and self._is_open(state, now):
                 best, fewest = worker, state.messages
         return best
+
+    def _is_open(self, state: WorkerState, now: float) -> bool:
+        if state.reserved or state.closing:
+            return False
+        queues = self._seconds_per_message < self._queues_below_seconds
+        has_room_in_queue = queues and state.messages < 2 * self.threads
+        return state.messages < self.threads or (has_room_in_queue and not state.is_late(now))
 
     def _rows_for(self, state: WorkerState, window_rows: int, stride: int) -> int:
         if self.seconds_per_row is None:
@@ -185,13 +233,14 @@ class Scheduler:
         self, state: WorkerState, message: Message, queue: list[Work], rows: int, allocate: Allocate
     ) -> None:
         state.messages += 1
+        state.had_pinned = queue[-1].is_pinned
         while queue:
             work = queue[-1]
             is_too_much = min(len(work.waiting), work.stride) > rows
             if message.tasks and (is_too_much or work.needs_idle_worker):
                 break
             task = work.claim(rows, allocate)
-            if self.starts_alone and self.seconds_per_row is None:
+            if self.starts_alone and self.seconds_per_row is None and not work.is_pinned:
                 task = task._replace(alone=True)
             message.tasks.append(task)
             state.assignments[task.id] = Assignment(work, message, task.rows)

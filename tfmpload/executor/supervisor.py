@@ -29,6 +29,7 @@ logger = logging.getLogger("tfmpload")
 
 WARN_AFTER_SECONDS = 60.0
 _UNWANTED_SECONDS = 2.0  # How long a sample that nobody wants any more may hold up a worker.
+_USUAL_START_SECONDS = 10.0
 _KILLED_STARTS_ALLOWED = 20
 _IDLE_DEATHS_ALLOWED = 50
 _NO_FAILURE = Failure("")
@@ -38,7 +39,7 @@ _NO_FAILURE = Failure("")
 class _Record:
     heard: float  # When it last spoke, or was given something to do after a pause.
     weighed: float = -math.inf
-    first_bytes: int | None = None
+    first_bytes: int | None = None  # After its first sample.
     warned_of: object = None
 
 
@@ -61,6 +62,7 @@ class Supervisor:
         self.wanted = options.count or 1
         scheduler.starts_alone = options.count is None
         self._worker_bytes: int | None = None
+        self._is_measured = False  # Whether that is from after a first sample.
         self._memory = resources.total_memory()
         self._failed_starts = 0
         self._idle_deaths = 0
@@ -111,6 +113,10 @@ class Supervisor:
                 self._remove(worker)
         for _ in range(self.wanted - len(self.records)):
             self.records[self._backend.add()] = _Record(now)
+        self._scheduler.starting = sum(
+            worker not in self._scheduler.workers and now - record.heard < _USUAL_START_SECONDS
+            for worker, record in self.records.items()
+        )
 
     def _resize(self) -> None:
         if self._options.count is None and self._worker_bytes is not None:
@@ -121,12 +127,14 @@ class Supervisor:
 
     def _check_memory(self, worker: int) -> None:
         record, state = self.records[worker], self._scheduler.workers[worker]
-        if state.closing or record.heard < record.weighed + REVIEW_SECONDS:
+        is_first = record.first_bytes is None and state.has_loaded
+        if state.closing or (record.heard < record.weighed + REVIEW_SECONDS and not is_first):
             return
         record.weighed, held = record.heard, self._backend.private_bytes(worker)
         if record.first_bytes is None:
-            record.first_bytes = held
-            self._worker_bytes = held if self._worker_bytes is None else self._worker_bytes
+            record.first_bytes = held if state.has_loaded else None
+            if not self._is_measured:
+                self._worker_bytes, self._is_measured = held, state.has_loaded
             self._resize()
         elif (grown := held - record.first_bytes) > budget.growth_limit(self._memory, self.wanted):
             state.closing = True

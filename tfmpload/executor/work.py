@@ -36,6 +36,10 @@ class Work(ABC):
     Both the consumer and the dispatcher use it, under the buffer's lock.
     """
 
+    # Pinned work has state in a worker, so its tasks go to that one, for as long as it lives.
+    is_pinned = False
+    worker: int | None = None
+
     def __init__(self, rows: int, stride: int = 1, divisible: bool = True) -> None:
         self.size, self.stride, self.divisible = rows, stride, divisible
         self.waiting = list(range(rows))  # Always sorted.

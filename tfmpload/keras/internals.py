@@ -1,4 +1,4 @@
-"""Every use of the private names of Keras and tf.data. tests/test_checkpoint.py pins them.
+"""Every use of the private names of Keras's `fit`. tests/test_checkpoint.py pins them.
 
 A callback is told neither what `fit` reads nor which callbacks stand beside it, and has no way to
 begin in the middle of an epoch. So this takes what it needs from the local variables of `fit`.
@@ -6,20 +6,18 @@ begin in the middle of an epoch. So this takes what it needs from the local vari
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
 from tfmpload.errors import Error
-from tfmpload.loader import Loader
 
 Steps = Iterator[tuple[Any, ...]]  # Each starts with the number of the step in its epoch.
 
@@ -37,19 +35,6 @@ CALLBACK_STATE = {
 }
 
 _KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
-
-# The transformations that give one element for each that they get, in order.
-_ONE_FOR_ONE = {
-    "AssertCardinality",
-    "CopyToDevice",
-    "Map",
-    "Name",
-    "Options",
-    "ParallelMap",
-    "Prefetch",
-    "Repeat",
-    "Restructured",
-}
 
 
 class Fit:
@@ -185,30 +170,6 @@ def _fit_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
             yield frame
         frame = frame.f_back
-
-
-class Origin(NamedTuple):
-    loader: Loader
-    length: float | None  # Of the dataset that was asked about. None if it isn't known.
-    obstacles: list[str]  # The transformations on the way that don't keep its batches.
-
-
-def origin(dataset: Any) -> Origin | None:
-    """The loader from whose `make_dataset` this dataset was derived, if from one alone."""
-    dataset = getattr(dataset, "_original_dataset", dataset)  # If it is distributed.
-    obstacles, repeats = [], 1.0
-    while not isinstance(getattr(dataset, "loader", None), Loader):
-        if len(inputs := dataset._inputs() if hasattr(dataset, "_inputs") else []) != 1:
-            return None
-        name = type(dataset).__name__.strip("_").removesuffix("Dataset")
-        if name not in _ONE_FOR_ONE or (name == "Repeat" and not hasattr(dataset, "_count")):
-            obstacles.append(name)
-        elif name == "Repeat":  # tf.data's own cardinality is unknown after a copy to a device.
-            count = int(dataset._count)
-            repeats = 0 if 0 in (count, repeats) else repeats * (count if count > 0 else math.inf)
-        dataset = inputs[0]
-    length = None if obstacles else repeats * len(dataset.loader)
-    return Origin(dataset.loader, length, obstacles[::-1])
 
 
 def global_seed(*, create: bool = False) -> Any:

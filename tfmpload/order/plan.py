@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from tfmpload.order.permutation import Indices
+from numpy.typing import NDArray
 
 # A place between two batches. Only its plan looks inside; others may compare two with `==`.
 Position = Any
@@ -19,14 +19,23 @@ class Span(NamedTuple):
     epoch: int
     batches: int
     size: int  # The rows of each batch. A shard may get none of an epoch's last.
-    indices: Indices  # What to ask the source for, row by row.
+    indices: NDArray[Any]  # What to ask the source for, row by row: integers, or `items.Item`s.
     first_draw: int  # A row's number decides its random draws.
     draw_stride: int  # From the number of one batch's first row to that of the next batch's.
     ends_epoch: bool
+    peers: Sequence[Any] = ()  # For the plan's own `stand_in`.
 
     def draw_number(self, row: int) -> int:
         batch, place = divmod(row, self.size)
         return self.first_draw + batch * self.draw_stride + place
+
+
+class Identity(NamedTuple):
+    """A sample, as an error tells of it."""
+
+    name: str
+    key: Any  # The error's `index`.
+    epoch: int
 
 
 class Plan(ABC):
@@ -39,6 +48,7 @@ class Plan(ABC):
     varies_by_epoch = True  # Whether each epoch has an order of its own.
     has_only_full_batches = False
     is_sharded = False
+    is_endless = False  # Whether a pass goes on for ever.
 
     @abstractmethod
     def span(self, position: Position, most: int) -> Span:
@@ -62,8 +72,15 @@ class Plan(ABC):
     def next_epoch(self, position: Position) -> Position: ...
 
     @abstractmethod
-    def stand_in(self, draw_number: int, index: int, bad: Collection[int]) -> int | None:
-        """Another index for the row that had `index`, but none of the `bad` ones tried there."""
+    def stand_in(self, span: Span, row: int, bad: Collection[Any]) -> Any:
+        """Another index for the row, but none of the `bad` ones tried there; or else None."""
+
+    def identify(self, index: Any, epoch: int) -> Identity:
+        return Identity(f"sample {index}", index, epoch)
+
+    def global_step(self, position: Position) -> int:
+        """The batches of all epochs that lie before the position."""
+        return self.epoch_of(position) * (self.steps or 0) + self.batch_idx(position)
 
     def remaining(self, position: Position) -> int | None:
         """The batches from here to the end of the epoch, if that is known."""

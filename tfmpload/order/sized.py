@@ -12,6 +12,8 @@ from tfmpload.order.permutation import Indices, derive_key
 from tfmpload.order.plan import Plan, Position, Span
 from tfmpload.order.sampler import EpochOrder, InOrder, Sampler
 
+ENDLESS = 2**53  # The length of a source that has `[i]` and no end. JSON tools keep it intact.
+
 _BLOCK = 8192  # Positions worked out at once: NumPy's cost per call would dominate one batch.
 
 
@@ -49,6 +51,7 @@ class SizedPlan(Plan):
         self.seed, self.batch_size, self.start = order.seed, order.batch_size, _At(0, 0)
         self.varies_by_epoch = not isinstance(order.sampler, InOrder) and not order.same_each_epoch
         self.has_only_full_batches, self.is_sharded = order.drop_remainder, order.shard_count > 1
+        self.is_endless = order.length == ENDLESS
         self._stride = order.global_batch_size
         self.epoch_length = order.sampler.epoch_length(order.length, self._stride)
         self.steps = self._steps_for(self.epoch_length)
@@ -111,12 +114,12 @@ class SizedPlan(Plan):
         else:
             starts = first + stride * np.arange(batches, dtype=np.int64)
             indices = self._indices_at(epoch, np.add.outer(starts, np.arange(size)).ravel())
-        number = self._draw_number(epoch, first)
+        number = self.draw_number(epoch, first)
         return Span(position, epoch, batches, size, indices, number, stride, remaining == 1)
 
     def example(self, position: _At) -> Span:
         epoch, offset = position
-        indices, number = self.indices(epoch, offset, offset + 1), self._draw_number(epoch, offset)
+        indices, number = self.indices(epoch, offset, offset + 1), self.draw_number(epoch, offset)
         return Span(position, epoch, 1, 1, indices, number, self._stride, False)
 
     def rows_of_every_batch(self) -> int | None:
@@ -135,9 +138,13 @@ class SizedPlan(Plan):
                 self._block = (epoch, start, block)
         return block[start - block_start : stop - block_start]
 
-    def stand_in(self, draw_number: int, index: int, bad: Collection[int]) -> int | None:
-        peers = self.order.sampler.peers(index, self.order.length)
-        key = derive_key(self.order.seed, "replace", draw_number, len(bad))
+    def draw_number(self, epoch: int, offset: int) -> int:
+        """Numbers the samples on through the epochs."""
+        return self._random_epoch(epoch) * self.epoch_length + offset
+
+    def stand_in(self, span: Span, row: int, bad: Collection[int]) -> int | None:
+        peers = self.order.sampler.peers(int(span.indices[row]), self.order.length)
+        key = derive_key(self.order.seed, "replace", span.draw_number(row), len(bad))
         for shift in range(min(len(peers), len(bad) + 1)):
             if (peer := int(peers[(key + shift) % len(peers)])) not in bad:
                 return peer
@@ -147,10 +154,6 @@ class SizedPlan(Plan):
         if self.given and self.is_given(epoch):
             return self.given[1][offsets]
         return self._epoch_order(epoch)(offsets)
-
-    def _draw_number(self, epoch: int, offset: int) -> int:
-        """Numbers the samples on through the epochs."""
-        return self._random_epoch(epoch) * self.epoch_length + offset
 
     def _steps_for(self, samples: int) -> int:
         whole, rest = divmod(samples, self._stride)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+from tfmpload.order.items import DRAW, EPOCH, OWN_EPOCH, SOURCE, index_of
 from tfmpload.order.permutation import derive_key
 from tfmpload.samples.twister import fill_state, global_twister
 
@@ -21,11 +22,18 @@ _LOW_32 = 0xFFFFFFFF
 _seed_python = random.seed
 
 
-class SampleInfo(NamedTuple):
-    """The sample being loaded. In `collate` and with `load_batches`, `index` is a list."""
-
+class _IndexAndEpoch(NamedTuple):
     index: Any
     epoch: int
+
+
+class SampleInfo(_IndexAndEpoch):
+    """The sample being loaded. It unpacks as `index, epoch`.
+
+    In `collate` and with `load_batches`, `index` is a list, and in a `Mix` so is `source`.
+    """
+
+    source: Any = None
 
 
 class Owner(Protocol):
@@ -72,11 +80,14 @@ class Draws:
     def entering(
         self, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int, owner: Owner
     ) -> Iterator[tuple[int, Any]]:
-        """Yields each row and its index, having entered the sample of number `first + row`."""
+        """Yields each row and its index, having entered the sample of number `first + row`.
+
+        An index that is an `items.Item` brings its own number.
+        """
         (memory, install), thread, process = global_twister(), vars(_thread), _process
         modules, key, seeders = sys.modules, self._numpy_key, owner.seeders
         for row, index in zip(rows, indices, strict=True):
-            number = first + row
+            number = index[DRAW] if type(index) is tuple else first + row
             thread["sample"] = process.only_sample = (self, number, index, epoch, owner, [])
             fill_state(memory, key, number)
             install()
@@ -158,9 +169,57 @@ def rng() -> np.random.Generator:
 
 
 def sample_info() -> SampleInfo | None:
-    """The `index` and `epoch` of the sample being loaded; outside a loader, None."""
-    sample = current_sample()
-    return None if sample is None else SampleInfo(*sample[2:4])
+    """The `index`, `epoch` and `source` of the sample being loaded; outside a loader, None."""
+    if (sample := current_sample()) is None:
+        return None
+    index, epoch = sample[2:4]
+    items = index if type(index) is list else [index]
+    if not items or type(items[0]) is not tuple:
+        return SampleInfo(index, epoch)
+    indices, sources = list(map(index_of, items)), [item[SOURCE] for item in items]
+    epoch = items[0][EPOCH] if epoch == OWN_EPOCH else epoch
+    info = SampleInfo(indices if items is index else indices[0], epoch)
+    info.source = sources if items is index and sources[0] is not None else sources[0]
+    return info
+
+
+Own = tuple[Any, Any, Any]
+
+
+def leave() -> Own:
+    """Takes the current sample and its `rng()` off this thread, for `come_back`."""
+    own = _thread.sample, _thread.generator, _thread.generator_is_for
+    _thread.generator = _thread.generator_is_for = None
+    return own
+
+
+def come_back(own: Own) -> None:
+    _thread.sample, _thread.generator, _thread.generator_is_for = own
+    _process.only_sample = own[0]
+
+
+def own_draws() -> object:
+    """A value that changes when the current sample draws from `rng()`, or asks for a seed."""
+    sample, generator = _thread.sample, _thread.generator
+    is_used = generator is not None and _thread.generator_is_for is sample
+    return sample and len(sample[5]), generator and is_used and str(generator.bit_generator.state)
+
+
+def saved_globals() -> Callable[[], None]:
+    """A function that sets the global generators to what they are now."""
+    python = python_generator().getstate() if _process.seeds_python else None
+    bit_generator, numpy, torch = get_bit_generator(), np.random.get_state(False), torch_generator()
+    torch_state = None if torch is None else torch.get_state()
+
+    def restore() -> None:
+        if python is not None:
+            python_generator().setstate(python)
+        set_bit_generator(bit_generator)
+        np.random.set_state(numpy)
+        if torch is not None:
+            torch.set_state(torch_state)
+
+    return restore
 
 
 _borrowing = threading.RLock()
@@ -173,9 +232,7 @@ def with_generators_restored(function: Callable[..., Any], *arguments: Any) -> N
     """
     with _borrowing:
         outer = _thread.sample, _thread.generator, _thread.generator_is_for
-        python, numpy, torch = random.getstate(), np.random.get_state(False), torch_generator()
-        bit_generator = get_bit_generator()
-        torch_state = None if torch is None else torch.get_state()
+        restore = saved_globals()
         if outer[0] is not None:
             _thread.generator = _thread.generator_is_for = None
         try:
@@ -184,11 +241,7 @@ def with_generators_restored(function: Callable[..., Any], *arguments: Any) -> N
             _thread.sample = _process.only_sample = outer[0]
             if outer[0] is not None:
                 _thread.generator, _thread.generator_is_for = outer[1:]
-            random.setstate(python)
-            set_bit_generator(bit_generator)
-            np.random.set_state(numpy)
-            if torch is not None:
-                torch.set_state(torch_state)
+            restore()
 
 
 def dedicate_process(has_one_thread: bool) -> None:

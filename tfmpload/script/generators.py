@@ -15,6 +15,7 @@ from tfmpload.samples.draws import (
     Seeder,
     global_states,
     has_several_threads,
+    saved_globals,
     torch_generator,
 )
 from tfmpload.script import files, kinds, unseeded
@@ -85,14 +86,23 @@ class Generators:
 
     def restored_after(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Calls the function and puts the generators back, for loading in the caller."""
-        outer, held = self._saved, list(self._held.values())
-        self._saved = saved = [(each, each.kind.state(each.generator)) for each in held]
+        outer, saved = self._saved, self._held_states()
+        self._saved = saved
         try:
             function(*arguments)
         finally:
             self._saved = outer
-            for each, state in saved:
-                each.kind.restore(each.generator, state)
+            _restore(saved)
+
+    def saved(self) -> Callable[[], None]:
+        """A function that sets these generators and the global ones to what they are now."""
+        held, restore_globals = self._held_states(), saved_globals()
+
+        def restore() -> None:
+            restore_globals()
+            _restore(held)
+
+        return restore
 
     def expect_more(self) -> None:
         """The code or the data has been changed."""
@@ -164,8 +174,15 @@ class Generators:
 
     def states(self) -> list[Any]:
         """Of these generators and the global ones. A draw changes it."""
-        held = list(self._held.values())
-        return [*global_states(), *(each.kind.state(each.generator) for each in held)]
+        return [*global_states(), *(state for _, state in self._held_states())]
+
+    def _held_states(self) -> list[tuple[_Held, Any]]:
+        return [(each, each.kind.state(each.generator)) for each in list(self._held.values())]
+
+
+def _restore(saved: list[tuple[_Held, Any]]) -> None:
+    for each, state in saved:
+        each.kind.restore(each.generator, state)
 
 
 def _found_in(reach: Reach) -> Iterator[tuple[str, Any, Kind]]:

@@ -65,7 +65,7 @@ def _numpy_bits(original: Callable[[int], int], count: int) -> int:
         return original(count)
     maker = sys._getframe(2)
     # A generator is also made without a seed to be given a state next, as when it is copied.
-    if _module(maker)[:2] == ["numpy", "random"]:
+    if _module(maker)[:2] in (["numpy", "random"], ["tfmpload", "samples"]):
         return original(count)
     return _bits(sample, count, maker)
 

@@ -215,7 +215,11 @@ class Reach:
                 self.libraries[name] = module
 
 
-_SOURCE_WRAPPERS = ("tfmpload.sources.columns", "tfmpload.sources.pydataset")
+_SOURCE_WRAPPERS = (
+    "tfmpload.sources.columns",
+    "tfmpload.sources.pydataset",
+    "tfmpload.streams.job",
+)
 
 
 def attributes_of(value: Any) -> list[tuple[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,23 @@ import numpy as np
 SHRUNK = "A source must keep its items while it is read. Pass a copy, or make a new loader."
 
 
-class Columns:
+class Composite(ABC):
+    """A source that is made of others."""
+
+    columns: list[Any]
+
+    @abstractmethod
+    def with_columns(self, columns: list[Any]) -> Composite: ...
+
+
+class Columns(Composite):
     """A tuple or dict of equally long sources, whose items are tuples or dicts."""
 
     def __init__(self, kind: type, keys: Sequence[Any], columns: Sequence[Any]) -> None:
         self.kind, self.keys, self.columns = kind, list(keys), list(columns)
+
+    def with_columns(self, columns: list[Any]) -> Columns:
+        return Columns(self.kind, self.keys, columns)
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -44,10 +57,11 @@ def as_source(source: Any) -> Any:
             f"source must be a collection of items, not the {type(source).__name__} "
             f"{source!r:.80}. For a folder, pass the sorted list of its files."
         )
-    if not _is_indexable(source) or is_a(source, "torch.utils.data", "IterableDataset"):
+    if not is_sized(source):
         raise TypeError(
             f"source must have len() and [i], and this {type(source).__name__} doesn't. "
-            "Pass list(source), or a list of keys such as paths and a load function for them."
+            "Pass list(source), or a list of keys such as paths and a load function for them. "
+            "A loader also takes a function that returns it, as a stream."
         )
     source = _adapted(source, "source")
     if len(source) == 0:
@@ -55,11 +69,14 @@ def as_source(source: Any) -> Any:
     return source
 
 
+def is_sized(source: Any) -> bool:
+    return _is_indexable(source) and not is_a(source, "torch.utils.data", "IterableDataset")
+
+
 def map_columns(source: Any, change: Callable[[Any], Any]) -> Any:
     """The source with `change` applied to each of its columns, or to itself if it has none."""
-    if isinstance(source, Columns):
-        changed = [map_columns(column, change) for column in source.columns]
-        return Columns(source.kind, source.keys, changed)
+    if isinstance(source, Composite):
+        return source.with_columns([map_columns(column, change) for column in source.columns])
     return change(source)
 
 

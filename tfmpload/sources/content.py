@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,14 @@ def content_digest(source: Any) -> str | None:
                 is_empty = False
                 digest.update(ascii(_summary(row, 0)).encode())
     return None if is_empty else digest.hexdigest()
+
+
+def item_digest(item: Any) -> int:
+    """The same for one item of a stream."""
+    try:
+        return zlib.crc32(ascii(_summary(item, 0)).encode())
+    except Exception:  # Loading will tell what is wrong with it.
+        return 0
 
 
 def _rows(column: Any, depth: int) -> Iterator[Any]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tfmpload.order.sized import ENDLESS
+
 _BASES = ("PyDataset", "Sequence")
 
 
@@ -38,9 +40,7 @@ class Batches:
     def __len__(self) -> int:
         if not hasattr(self.sequence, "num_batches"):  # Older Keras knows only `len`.
             return len(self.sequence)
-        if (count := self.sequence.num_batches) is None:
-            raise ValueError("source is an endless PyDataset. Give it a number of batches.")
-        return int(count)
+        return ENDLESS if (count := self.sequence.num_batches) is None else int(count)
 
     def __getitem__(self, index: int) -> Any:
         return self.sequence[index]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, cast
@@ -14,7 +15,8 @@ from tfmpload.errors import Error
 from tfmpload.loader import Loader, port_of
 from tfmpload.order.sampler import Sampler
 from tfmpload.samples.spec import Spec
-from tfmpload.tf import garbage, interrupt, signature
+from tfmpload.streams.pack import Pack
+from tfmpload.tf import garbage, interrupt, signature, uncapped
 from tfmpload.tf.counter import StampCounter
 from tfmpload.tf.crossing import Crossing, Element
 from tfmpload.tf.passes import Pass
@@ -31,7 +33,7 @@ def make_dataset(
     batch_size: int | None = _REQUIRED,
     output_signature: Any = None,
     load_batches: bool = False,
-    collate: Callable[[list[Any]], Any] | None = None,
+    collate: Callable[[list[Any]], Any] | Pack | None = None,
     setup: Callable[[], object] | None = None,
     shuffle: bool = False,
     seed: int | None = None,
@@ -92,11 +94,15 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
         port.declare_spec(spec := signature.declared(output_signature))
     port.start_workers()
 
-    batches = _batches(loader, spec)
-    # Keras needs a known length, or a short first epoch caps all later ones. This reports one
-    # and, unlike assert_cardinality, allows the short pass that follows a restore.
-    nothing = tf.data.Dataset.from_generator(tuple, output_signature=batches.element_spec)
-    dataset = batches.concatenate(nothing.repeat()).take(len(loader))
+    dataset = _batches(loader, spec)
+    if port.steps is None:
+        uncapped.lift_cap(port)
+    else:
+        # Keras needs a known length, or a short first epoch caps all later ones. This reports one
+        # and, unlike assert_cardinality, allows the short pass that follows a restore.
+        nothing = tf.data.Dataset.from_generator(tuple, output_signature=dataset.element_spec)
+        dataset = dataset.concatenate(nothing.repeat())
+        dataset = dataset if port.steps == math.inf else dataset.take(port.steps)
 
     options = tf.data.Options()
     # Reading ahead would put the status ahead of the consumer, and the buffer does it anyway.

@@ -24,6 +24,7 @@ from tfmpload.keras.checkpoint.store import Store
 from tfmpload.keras.epochs import check_epochs
 from tfmpload.loader import Loader, port_of
 from tfmpload.script.notices import logger
+from tfmpload.tf.origin import origin
 
 Logs = dict[str, Any] | None
 
@@ -90,7 +91,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         self._owner, self._fit, self._store = owner, fit, owner._store
         self._course = Course(fit, owner._loaders)
         self._rows = port_of(owner._loaders[0]).batch_size
-        validation = internals.origin(fit.validation_data)
+        validation = origin(fit.validation_data)
         self._validation_rows = port_of(validation.loader).batch_size if validation else 0
         self._sigterm = HeldSigterm(fit.is_on_stack)
         self._epoch, self._step, self._total_steps = fit.initial_epoch, 0, 0
@@ -288,7 +289,7 @@ def _loaders(dataset: Any) -> list[Loader]:
     given = dataset if isinstance(dataset, (list, tuple)) and dataset else [dataset]
     loaders = []
     for each in given:
-        found = internals.origin(each)
+        found = origin(each)
         if not found and not isinstance(each, Loader):
             raise TypeError(
                 "dataset must be what make_dataset returned, or a Loader, or a list of these, "

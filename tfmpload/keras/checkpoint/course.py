@@ -10,6 +10,7 @@ from tfmpload.keras import internals
 from tfmpload.keras.checkpoint.archive import State
 from tfmpload.loader import Loader, port_of
 from tfmpload.status import Status
+from tfmpload.tf.origin import origin
 
 
 class Course:
@@ -17,7 +18,9 @@ class Course:
 
     def __init__(self, fit: internals.Fit, loaders: list[Loader]) -> None:
         self._fit = fit
-        self._cardinality = _checked_cardinality(fit, loaders[0])
+        self._repeats = _checked_repeats(fit, loaders[0])
+        self._steps = port_of(loaders[0]).steps or math.inf  # In one of the loader's epochs.
+        self._cardinality = self._repeats and self._repeats * self._steps
         self._loader = loaders[0]
         self._training = port_of(loaders[0]).bookmark()
         self._pass_end = 0.0  # The loader's epoch that the pass stops short of.
@@ -25,20 +28,19 @@ class Course:
 
         self._validation_loader: Loader | None = None
         self._validation: Bookmark | None = None
-        self._validation_steps = 0
-        found = internals.origin(fit.validation_data)
-        if found and found.loader is loaders[0] and self._cardinality > len(loaders[0]):
+        self._validation_steps = self._validation_repeats = 0.0
+        found = origin(fit.validation_data)
+        if found and found.loader is loaders[0] and (self._repeats > 1 or _is_endless(loaders[0])):
             raise ValueError(
                 "A repeated dataset can't share its loader with validation_data, because each "
                 "moves the other's position. Call make_dataset once for each."
             )
-        if found and found.loader is not loaders[0] and found.length is not None:
+        if found and found.loader is not loaders[0] and found.repeats is not None:
             self._validation_loader = found.loader
             self._validation = port_of(found.loader).bookmark()
             calls = -(-(fit.validation_steps or 0) // fit.steps_per_execution)
-            self._validation_steps = int(
-                min(calls * fit.steps_per_execution or math.inf, found.length, 2**62)
-            )
+            self._validation_steps = calls * fit.steps_per_execution or math.inf
+            self._validation_repeats = found.repeats
         self._others = loaders[1:]
         if found and found.loader not in loaders:
             self._others = [*self._others, found.loader]
@@ -60,7 +62,7 @@ class Course:
         if self._validation_loader is not None:
             self._validation = port_of(self._validation_loader).bookmark()
         self._begin_pass()
-        if state["pass_end"] is not None and self._cardinality < math.inf:
+        if state["pass_end"] is not None and self._pass_end < math.inf:
             self._pass_end = min(self._pass_end, state["pass_end"])
 
     def begin_epoch(self, step: int) -> int:
@@ -85,7 +87,8 @@ class Course:
             return 0
         if (remaining := mark.remaining) is None:
             return math.inf
-        return remaining + (self._pass_end - mark.epoch - 1) * len(self._loader)
+        later = self._pass_end - mark.epoch - 1
+        return remaining + (later and later * self._steps)
 
     def count_execution(self) -> int:
         """Counts one call of the train function, and gives the batches that it has trained."""
@@ -98,11 +101,11 @@ class Course:
             self._validation.go_back()
 
     def count_validation(self) -> None:
-        if mark := self._validation:
-            epoch = mark.epoch
-            mark.advance(self._validation_steps)
-            # An epoch that is left unfinished is read again.
-            mark.advance(-(self._validation_steps if mark.epoch == epoch else mark.batch_idx))
+        """An epoch that is left unfinished is read again."""
+        mark, steps, passes = self._validation, self._validation_steps, self._validation_repeats
+        while mark and passes > 0 and (remaining := mark.remaining) and remaining <= steps:
+            mark.advance(remaining)
+            steps, passes = steps - remaining, passes - 1
 
     def end(self) -> None:
         """Leaves the loaders at what was trained and evaluated, not at what was read ahead."""
@@ -112,8 +115,8 @@ class Course:
         self.begin_validation()
 
     def _begin_pass(self) -> None:
-        repeats = self._cardinality / len(self._loader)
-        self._pass_end = self._training.epoch + repeats
+        is_endless = _is_endless(self._loader)
+        self._pass_end = math.inf if is_endless else self._training.epoch + self._repeats
 
     def _status_of(self, loader: Loader) -> Status:
         if self._validation and self._validation_loader is loader:
@@ -121,14 +124,18 @@ class Course:
         return port_of(loader).bookmark().status()
 
 
-def _checked_cardinality(fit: internals.Fit, loader: Loader) -> float:
-    found = internals.origin(fit.data)
+def _is_endless(loader: Loader) -> bool:
+    return port_of(loader).steps == math.inf
+
+
+def _checked_repeats(fit: internals.Fit, loader: Loader) -> float:
+    found = origin(fit.data)
     if found is None or found.loader is not loader:
         raise StatusError(
             "fit doesn't read the dataset that CheckpointCallback was given, or not that alone. "
             "Give both the result of one make_dataset call; in a list, it comes first."
         )
-    if (length := found.length) is None:
+    if (repeats := found.repeats) is None:
         raise StatusError(
             f"The steps of fit no longer match the loader's batches, after "
             f"{' and '.join(found.obstacles)}, so CheckpointCallback can't tell where to resume. "
@@ -136,9 +143,9 @@ def _checked_cardinality(fit: internals.Fit, loader: Loader) -> float:
             "and batch with its own arguments, and shorten epochs with repeat() and "
             "steps_per_epoch."
         )
-    if len(loader) < length < math.inf and fit.steps_per_execution > 1:
+    if 1 < repeats < math.inf and fit.steps_per_execution > 1:
         raise StatusError(
             "CheckpointCallback can't resume repeat(count) with steps_per_execution. "
             "Use repeat() without a count, and steps_per_epoch."
         )
-    return length
+    return repeats

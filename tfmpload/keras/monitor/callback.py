@@ -18,6 +18,7 @@ from tfmpload.keras.monitor.advice import advise
 from tfmpload.keras.monitor.record import Interval, Reading, Record, merged
 from tfmpload.keras.monitor.stopwatch import Stopwatch
 from tfmpload.loader import Loader
+from tfmpload.tf.origin import origin
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,7 +46,7 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
         if keras.backend.backend() != "tensorflow":
             raise ValueError("Monitor needs Keras's tensorflow backend. Use loader.stats().")
         if not isinstance(dataset, Loader):
-            if (found := internals.origin(dataset)) is None:
+            if (found := origin(dataset)) is None:
                 raise TypeError(
                     f"Monitor takes what make_dataset returned, or a Loader, not {dataset!r:.80}."
                 )
@@ -71,7 +72,7 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Logs = None) -> None:
         with contextlib.suppress(Error):  # In a loop of the user's own, the order is theirs.
             fit = internals.Fit()
-            if (found := internals.origin(fit.data)) and found.loader is not self._loader():
+            if (found := origin(fit.data)) and found.loader is not self._loader():
                 raise ValueError(
                     "fit reads another dataset than the one that Monitor was given. Give both "
                     "the result of one make_dataset call."

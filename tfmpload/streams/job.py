@@ -1,0 +1,68 @@
+"""The job of a flow's workers: they read lanes, and load the items that any of them has read."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from tfmpload.batching.job import BatchJob
+from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.executor.protocol import Task, WorkerContext
+from tfmpload.order.items import DATA, NUMBER, SOURCE, Item
+from tfmpload.sources.columns import Composite
+from tfmpload.sources.guard import guarded
+from tfmpload.streams.pack import NOTHING, Pack, flat_sample
+from tfmpload.streams.plan import BLANK
+from tfmpload.streams.reading import Read, Readers
+
+
+class Sources(Composite):
+    """A column for each source: the source if it is sized, and a stream's parts.
+
+    It takes an `Item` for an index.
+    """
+
+    view: Any = None  # That of a `WorkerContext`.
+
+    def __init__(self, columns: list[Any]) -> None:
+        self.columns = columns
+
+    def with_columns(self, columns: list[Any]) -> Sources:
+        return Sources(columns)
+
+    def __getitem__(self, item: Item) -> Any:
+        if (data := item[DATA]) is None:
+            return self.columns[item[SOURCE] or 0][item[NUMBER]]
+        if type(data) is not bytes:
+            return pickle.loads(self.view(data.address)[data.start : data.end])
+        return pickle.loads(data) if data != BLANK else NOTHING
+
+
+def read_name(source: int, sources: int) -> str:
+    return "read" if sources == 1 else f"read of source {source}"
+
+
+class FlowJob(BatchJob):
+    """`pack` is the `Pack` that the samples are for, if any."""
+
+    def __init__(self, options: LoadOptions, policy: ErrorPolicy, pack: Pack | None = None) -> None:
+        super().__init__(options, policy)
+        self._pack = pack
+
+    def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Any]]:
+        if type(task.body) is Read:
+            return self._readers.run(task, context)
+        self._attempts.source.view = context.view  # All of a worker's threads see the same.
+        return super().run(task, context)
+
+    def _prepare(self, parts: dict[str, Any]) -> None:
+        columns, streams = self.options.source.columns, {}
+        for source, column in enumerate(columns):
+            if (read := parts.get(read_name(source, len(columns)))) is not None:
+                streams[source] = guarded(column, self.generators.key_types), read
+        self._readers = Readers(streams, self.generators, self.policy.retries)
+        if self._pack is not None:
+            load = functools.partial(flat_sample, self._pack, self._attempts.load)
+            self._attempts = self._attempts._replace(load=load)

@@ -1,0 +1,135 @@
+"""The parent's side of a lane: the items that a worker has read ahead."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.failure import Failure
+from tfmpload.executor.protocol import ALL_ROWS, Slot, Task
+from tfmpload.executor.work import Allocate, Work, task_ids
+from tfmpload.order.items import DATA, Item
+from tfmpload.streams.reading import Block, Entry, Read, Route, Spot, Stored
+
+_SMALLEST_SLOT = 4 << 20
+
+_ids = itertools.count()
+
+
+class Lane(Work):
+    """Work without end, one task at a time. Its rows are the next steps, so a crash has its item.
+
+    The dispatcher adds what has been read, and the consumer takes that over all at once, both
+    under the buffer's lock. `entries` is the consumer's alone. Each side holds up to `room`: so
+    many items, or so many bytes.
+    """
+
+    is_pinned = True
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        route: Route,
+        spot: Spot,
+        room: tuple[int, int],
+        name: Callable[[Item], str],
+    ) -> None:
+        super().__init__(1)
+        self.id, self.route = next(_ids), route
+        self.entries: deque[Entry] = deque()
+        self._buffer, self._spot, self._room, self._name = buffer, spot, room, name
+        self._read: list[Entry] = []
+        self._read_bytes = self._largest = 0
+        self._row = 0  # That of the next step. Rows are counted on only while one has crashed.
+        self._slot: Slot | None = None
+        self._is_running = False
+        self._update()
+
+    def has_entry(self) -> bool:
+        """Whether `entries` has one, after taking over what has been read."""
+        if not self.entries and self._read:
+            with self._buffer.lock:
+                self.entries, self._read, self._read_bytes = deque(self._read), [], 0
+                self._update()
+                self._buffer.offer()
+        return bool(self.entries)
+
+    @property
+    def is_over(self) -> bool:
+        with self._buffer.lock:
+            return self._is_read and not self._read and not self.entries
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._read) or self._is_read
+
+    @property
+    def nbytes(self) -> int:
+        return self._read_bytes
+
+    @property
+    def needs_idle_worker(self) -> bool:
+        return bool(self.crashed)
+
+    def name(self, row: int) -> str:
+        return f"{self._name(self.route.entry(self._spot, None)[0])} or a later one"
+
+    def claim(self, most: int, allocate: Allocate) -> Task:
+        """Stops short of a step that has crashed, which then gets a task of its own."""
+        steps = self._room[0] - len(self._read)
+        if crashed := [row for row in self.crashed if row >= self._row]:
+            steps = min(steps, max(min(crashed) - self._row, 1))
+        self._is_running, self.waiting = True, []
+        return self.task_for(cast("list[int]", range(self._row, self._row + steps)), allocate)
+
+    def task_for(self, rows: list[int], allocate: Allocate) -> Task:
+        nbytes = max(_SMALLEST_SLOT, 1 << (2 * self._largest).bit_length())
+        slot = allocate(nbytes) if self._largest else None
+        # In the caller, a slot is no memory that the workers which load could see.
+        self._slot = slot = slot if slot and slot.address is not slot.memory else None
+        living = tuple([cast(Lane, lane).id for lane in self._buffer.pinned])
+        room = self._room[1] - self._read_bytes
+        request = Read(self.id, living, self.route, self._spot, slot and slot.address, room)
+        return Task(next(task_ids), rows, request, in_place=True, alone=bool(self.crashed))
+
+    def accept(self, rows: list[int], result: Block) -> None:
+        for item, _ in result.entries if self._slot else ():
+            if type(item[DATA]) is Stored:
+                item[DATA].slot = self._slot
+        self._read += result.entries
+        self._read_bytes += result.nbytes
+        self._spot, self._largest = result.spot, max(result.largest, self._largest * 7 // 8)
+        self._row += len(rows)
+        for row in list(self.crashed):
+            if row < self._row if row >= 0 else result.has_caught_up:
+                self.reset_crashes(row)
+        self._row *= bool(self.crashed)
+
+    def requeue(self, rows: Iterable[int]) -> None:
+        """The task is over, with or without a result."""
+        self._is_running = False
+        self._update()
+
+    def fail(self, row: int, failure: Failure) -> None:
+        self._read.append(self.route.entry(self._spot, failure))
+        self._spot, self._row = self.route.next_part(self._spot), 0
+        for each in list(self.crashed):
+            self.reset_crashes(each)
+        self._update()
+
+    def companions(self, row: int) -> Any:
+        """While it reads a part again, it is at none of the task's rows, and so at any."""
+        return range(self._row, self._row + 1) if row == ALL_ROWS else range(row, row + 1)
+
+    @property
+    def _is_read(self) -> bool:
+        return self._spot[0] >= self.route.parts
+
+    def _update(self) -> None:
+        has_room = 2 * len(self._read) < self._room[0] and 2 * self._read_bytes < self._room[1]
+        self.waiting = (
+            [self._row] if has_room and not self._is_running and not self._is_read else []
+        )

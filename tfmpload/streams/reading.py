@@ -1,0 +1,255 @@
+"""The worker's side of a stream: it keeps a lane's part open, and sends its items in blocks.
+
+A lane is every so-manyth part of one epoch's order. Each step of it gives an item or a part's end.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from tfmpload.executor.failure import Failure
+from tfmpload.executor.functions import Function
+from tfmpload.executor.protocol import ALL_ROWS, MESSAGE_SECONDS, Task, WorkerContext
+from tfmpload.order.items import Item
+from tfmpload.order.permutation import derive_key, permute
+from tfmpload.script.generators import Generators
+from tfmpload.streams.part import BEHIND, END, Mark, OpenPart, Shrunk
+
+LARGE_BYTES = 1 << 15  # An item of this size goes through shared memory.
+
+_MOST_SENT_BYTES = 1 << 20
+_PARTS_AT_ONCE = 4096
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
+
+Spot = tuple[int, int, "Mark | None"]  # A part's place in the epoch's order, and an item's number.
+Entry = tuple[Item, Spot]
+
+
+class Route(NamedTuple):
+    """Which parts a lane reads."""
+
+    seed: int
+    source: int | None
+    epoch: int
+    random_epoch: int  # The one whose order and draws it has.
+    parts: int
+    lanes: int
+    is_shuffled: bool
+
+    def part_at(self, place: int) -> int:
+        if not self.is_shuffled:
+            return place
+        block, place = divmod(place, _PARTS_AT_ONCE)
+        return _shuffled_parts(self, block)[place]
+
+    def head(self, place: int) -> Item:
+        """The part's item 0, without its number and data."""
+        part = self.part_at(place)
+        draw = derive_key(self.seed, "part", str(self.source), self.random_epoch, part) >> 2
+        return draw, self.source, self.epoch, place % self.lanes, part
+
+    def entry(self, spot: Spot, data: Any) -> Entry:
+        draw, *head = self.head(spot[0])
+        return (draw + spot[1], *head, spot[1], data), spot
+
+    def next_part(self, spot: Spot) -> Spot:
+        return spot[0] + self.lanes, 0, None
+
+
+@functools.lru_cache(maxsize=16)
+def _shuffled_parts(route: Route, block: int) -> list[int]:
+    key = derive_key(route.seed, "parts", str(route.source), route.random_epoch)
+    places = np.arange(block * _PARTS_AT_ONCE, min((block + 1) * _PARTS_AT_ONCE, route.parts))
+    return permute(key, route.parts, places).tolist()  # type: ignore[no-any-return]
+
+
+class Stored:
+    """A large item's pickle in shared memory. In the parent it keeps its slot reserved."""
+
+    def __init__(self, address: Any, start: int, end: int) -> None:
+        self.address, self.start, self.end = address, start, end
+        self.slot: object = None
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    def __reduce__(self) -> Any:
+        return Stored, (self.address, self.start, self.end)
+
+
+class Read(NamedTuple):
+    """The body of a lane's task, whose rows are its next steps."""
+
+    lane: int  # An id, which no other lane of this process has had.
+    living: tuple[int, ...]  # The ids of those that are still wanted.
+    route: Route
+    spot: Spot
+    address: Any  # Of a slot for large items, if the lane has had any.
+    most_bytes: int
+
+
+class Block(NamedTuple):
+    entries: list[Entry]
+    spot: Spot  # Where the lane goes on.
+    nbytes: int
+    largest: int
+    has_caught_up: bool  # False while it still reads a part again, up to the spot.
+
+
+class Readers:
+    """The lanes that are open in one worker. One thread at a time has each of them.
+
+    Without `generators`, the reading code is not seeded.
+    """
+
+    def __init__(
+        self,
+        streams: dict[int, tuple[Sequence[Any], Function]],
+        generators: Generators | None,
+        retries: int,
+    ) -> None:
+        self._streams, self._generators, self._retries = streams, generators, retries
+        self._open: dict[int, _Reader] = {}
+
+    def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Block]]:
+        request: Read = task.body
+        for lane in list(self._open):
+            if lane < max(request.living, default=0) and lane not in request.living:
+                self._open.pop(lane, None)
+        reader = self._open.pop(request.lane, None)
+        if reader is None or reader.spot[:2] != request.spot[:2]:
+            parts, read = self._streams[request.route.source or 0]
+            reader = _Reader(request, parts, read, self._generators, self._retries)
+        result = reader.read(task, context)
+        if reader.spot[0] < request.route.parts:
+            self._open[request.lane] = reader
+        yield result
+
+
+class _Reader:
+    def __init__(
+        self,
+        request: Read,
+        parts: Sequence[Any],
+        read: Function,
+        generators: Generators | None,
+        retries: int,
+    ) -> None:
+        self.spot, self._route = request.spot, request.route
+        self._parts, self._read, self._generators = parts, read, generators
+        self._retries, self._failures = retries, 0
+        self._part: OpenPart | None = None
+
+    def read(self, task: Task, context: WorkerContext) -> tuple[int, Block]:
+        """Stops at the task's last row, and once its time or its room is used up."""
+        block, done = _Writer(task.body, context), 0
+        deadline = time.monotonic() + MESSAGE_SECONDS
+        if self._part is not None:
+            self._part.resume()
+        while done < len(task.rows) and self.spot[0] < self._route.parts and not block.is_full:
+            done += self._step(task, context, task.rows[done], block)
+            if time.monotonic() > deadline:
+                break
+        if self._part is not None:
+            self._part.pause()
+        has_caught_up = done > 0 or not self._is_behind
+        return done, Block(block.entries, self.spot, block.nbytes, block.largest, has_caught_up)
+
+    @property
+    def _is_behind(self) -> bool:
+        return self.spot[1] > (self._part.number if self._part else 0)
+
+    def _step(self, task: Task, context: WorkerContext, row: int, block: _Writer) -> bool:
+        """False if it has got no further, as when it reads an item again."""
+        place, number, mark = self.spot
+        context.begin(task.id, ALL_ROWS if self._is_behind else row)
+        if (part := self._part) is None:
+            self._head = self._route.head(place)
+            part = self._part = self._opened(self._head, number, mark)
+        try:
+            item = part.next(context)
+        except BaseException as error:
+            return self._fail(error, context, block)
+        if item is BEHIND:
+            return False
+        self._failures = 0
+        if item is END:
+            self._part, self.spot = None, self._route.next_part(self.spot)
+            return True
+        draw, source, epoch, lane, index = self._head
+        own = draw + number, source, epoch, lane, index, number, block.stored(item)
+        block.entries.append((own, (place, number, part.mark)))
+        self.spot = place, number + 1, part.mark
+        return True
+
+    def _opened(self, head: Item, number: int, mark: Mark | None) -> OpenPart:
+        route, read, parts = self._route, self._read, self._parts
+        info = (*head, None, None)
+        return OpenPart(
+            lambda: read(parts[head[-1]]),
+            (route.seed, info, route.random_epoch),
+            self._generators,
+            number,
+            mark,
+        )
+
+    def _fail(self, error: BaseException, context: WorkerContext, block: _Writer) -> bool:
+        failure, self._part = Failure.of(error, context), None
+        if isinstance(error, Shrunk):
+            failure = Failure(str(error), is_fatal=True)
+        elif self._failures < self._retries:
+            context.rest()
+            time.sleep(
+                min(_FIRST_PAUSE_SECONDS * 2 ** min(self._failures, 9), _LONGEST_PAUSE_SECONDS)
+            )
+            self._failures += 1
+            return False
+        block.entries.append(self._route.entry(self.spot, failure))
+        self._failures, self.spot = 0, self._route.next_part(self.spot)
+        return True
+
+
+class _Writer:
+    """Pickles each item at once, because `read` may go on to change it."""
+
+    def __init__(self, request: Read, context: WorkerContext) -> None:
+        self.entries: list[Entry] = []
+        self.nbytes = self.largest = 0
+        self.is_full = False
+        self._request, self._context = request, context
+        self._memory = None if request.address is None else context.view(request.address)
+        self._used = 0
+
+    def stored(self, item: Any) -> bytes | Stored | Failure:
+        try:
+            try:
+                data = pickle.dumps(item, 5)
+            except (pickle.PicklingError, AttributeError):  # Its class is from the script.
+                data = cloudpickle.dumps(item, 5)
+        except Exception as error:
+            failure = Failure.of(error, self._context)
+            advice = "Yield data from read(), such as bytes, and not open files or generators."
+            return failure._replace(
+                summary=f"gave what can't be pickled: that {failure.summary}\n{advice}"
+            )
+        self.nbytes += len(data)
+        result = data if len(data) < LARGE_BYTES else self._shared(data)
+        if self.nbytes >= self._request.most_bytes or self.nbytes - self._used > _MOST_SENT_BYTES:
+            self.is_full = True
+        return result
+
+    def _shared(self, data: bytes) -> bytes | Stored:
+        memory, start, end = self._memory, self._used, self._used + len(data)
+        self.largest = max(self.largest, len(data))
+        if memory is None or end > len(memory):
+            return data
+        memory[start:end], self._used = np.frombuffer(data, np.uint8), end
+        self.is_full = end + self.largest > len(memory)
+        return Stored(self._request.address, start, end)

@@ -1,0 +1,271 @@
+"""A place in a flow as a small dict, and back. docs/streams.md describes the format."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from tfmpload.errors import StatusError
+from tfmpload.script.notices import Notices
+from tfmpload.sources.content import content_digest
+from tfmpload.sources.digest import names_digest
+from tfmpload.status import (
+    FLOW_FORMAT,
+    MOST_EPOCHS,
+    MOST_SEED_BITS,
+    Place,
+    Status,
+    check_content,
+    check_format,
+    check_identity,
+    count_in,
+    damaged,
+    field_of,
+)
+from tfmpload.streams.flow import Flow, LanePlace, Lanes, Places, Share, known
+from tfmpload.streams.packing import Packed, PackedPlan
+from tfmpload.streams.part import MOST_STATE_CHARACTERS
+from tfmpload.streams.plan import Progress
+from tfmpload.streams.rows import WHOLE
+from tfmpload.streams.stream import Stream
+
+_MOST_NUMBER = 2**60
+
+
+class FlowCodec:
+    """For the places of a `FlowPlan` or a `PackedPlan`."""
+
+    def __init__(self, flow: Flow, *, adopts_seed: bool) -> None:
+        self._adopts_seed, self._notices = adopts_seed, Notices()
+        self._sources = [_identity_of(source, flow) for source in flow.sources]
+        self._contents = [
+            content_digest(each.parts if isinstance(each, Stream) else each)
+            for each in flow.sources
+        ]
+
+    def encode(self, place: Place, *, ids: bool = False) -> Status:
+        if ids:
+            raise TypeError(
+                "data_ids needs a sized source, without Mix or Pack. To see which items come, "
+                "return tfmpload.sample_info().index from load()."
+            )
+        plan: Any = place.plan
+        position, flow, packed = place.position, plan.flow, None
+        progress = position.inner
+        if isinstance(plan, PackedPlan):
+            plan, progress, packed = plan.bundles, progress.bundle.inner, _packed_text(progress)
+        places, states = plan.places(progress), list[str]()
+        sources = [
+            {**identity, "content": content, "lanes": _encoded(lanes, states)}
+            for identity, content, lanes in zip(
+                self._sources, self._contents, places.sources, strict=True
+            )
+        ]
+        return {
+            "format": FLOW_FORMAT,
+            "epoch": position.epoch,
+            "batch_idx": position.batch_idx,
+            "step": position.step,
+            "samples": progress.samples,
+            "skip": progress.skip,
+            "bad_samples": place.bad_samples,
+            **_identity(flow, packed is not None),
+            "shard": [flow.shard_index, flow.shard_count] if flow.is_endless else None,
+            "weights": flow.weights and list(flow.weights),
+            "turn": places.turn,
+            "sources": sources,
+            "states": _compressed(states),
+            "packed": packed,
+        }
+
+    def decode(self, status: Any, current: Place) -> Place:
+        """Raises StatusError if it is damaged, or is not about the batches of `current`."""
+        statuses = list(status) if isinstance(status, (list, tuple)) and status else [status]
+        for each in statuses:
+            check_format(each, FLOW_FORMAT)
+        plan: Any = current.plan
+        seed = count_in(statuses[0], "seed", maximum=2**MOST_SEED_BITS - 1)
+        if self._adopts_seed and seed != plan.seed:
+            plan = type(plan)(dataclasses.replace(plan.flow, seed=seed))
+        for each in statuses:
+            self._check(each, plan)
+        _check_hosts(statuses, plan.flow)
+        try:
+            return _place(plan, statuses)
+        except (TypeError, ValueError, LookupError, AttributeError, zlib.error) as error:
+            raise StatusError(
+                f"The status is damaged, in its sources or beside them: {error!r:.200}"
+            ) from None
+
+    def _check(self, status: Status, plan: Any) -> None:
+        check_identity(status, _identity(plan.flow, isinstance(plan, PackedPlan)))
+        sources = field_of(status, "sources")
+        if not isinstance(sources, list) or not all(isinstance(s, Mapping) for s in sources):
+            raise damaged("sources", sources, "a list of dicts")
+        check_identity({"sources": len(sources)}, {"sources": len(self._sources)})
+        for saved, own, content in zip(sources, self._sources, self._contents, strict=True):
+            check_identity(saved, own)
+            check_content(field_of(saved, "content"), content, self._notices)
+
+
+def _identity(flow: Flow, is_packed: bool) -> Status:
+    return {
+        "seed": flow.seed,
+        "order": flow.sampler.fingerprint(),
+        "same_each_epoch": flow.same_each_epoch,
+        "mix": flow.is_mix,
+        "endless": flow.is_endless,
+        "pack": is_packed,
+    }
+
+
+def _identity_of(source: Any, flow: Flow) -> Status:
+    if not isinstance(source, Stream):
+        return {"parts": None, "length": len(source), "names": names_digest(source)}
+    return {
+        "parts": len(source.parts),
+        "names": names_digest(source.parts),
+        "interleave": source.interleave,
+        "window": source.window if flow.is_shuffled else None,
+    }
+
+
+def _check_hosts(statuses: list[Status], flow: Flow) -> None:
+    if len(statuses) == 1:
+        return
+    if not flow.is_endless:
+        if any(
+            each != {**statuses[0], "bad_samples": each.get("bad_samples")} for each in statuses
+        ):
+            raise StatusError(
+                "The statuses differ. The hosts of a finite source all have the same."
+            )
+        return
+    shards = [field_of(each, "shard") for each in statuses]
+    if any([index, len(shards)] not in shards for index in range(len(shards))):
+        raise StatusError(
+            f"The statuses must be those of all hosts, but are of the shards {shards}."
+        )
+
+
+def _place(plan: Any, statuses: list[Status]) -> Place:
+    flow: Flow = plan.flow
+    shard = [flow.shard_index, flow.shard_count] if flow.is_endless else None
+    own = next((each for each in statuses if field_of(each, "shard") == shard), None)
+    status, sources = own or statuses[0], _own_lanes(flow, statuses)
+    is_same_mix = own and field_of(status, "weights") == (flow.weights and list(flow.weights))
+    places = Places(sources, count_in(status, "turn") if is_same_mix else 0)
+    epoch, batch_idx = count_in(status, "epoch", 0, MOST_EPOCHS), count_in(status, "batch_idx")
+    skip = count_in(status, "skip", 0, epoch * _MOST_NUMBER if flow.carries_on else 0)
+    used = _own_used(sources, statuses) if isinstance(plan, PackedPlan) else {}
+    done = frozenset(key for key, count in used.items() if count == WHOLE)
+    progress = Progress(known(places), count_in(status, "samples"), skip, done)
+    items = plan.bundles if isinstance(plan, PackedPlan) else plan
+    step, bad_samples = count_in(status, "step"), count_in(status, "bad_samples") if own else 0
+    if items.steps is not None and items is plan:  # The batch size may have changed.
+        batch_idx = items.steps - items.remaining(items.begin(step, epoch, 0, progress))
+    position = items.begin(step, epoch, batch_idx, progress)
+    if not items.left(progress):
+        position, bad_samples = items.next_epoch(position), 0
+    if items is not plan:
+        inner = Packed(position, tuple(used), tuple(used.values()))
+        position = plan.begin(step, position.epoch, position.batch_idx, inner)
+    return Place(plan, position, bad_samples)
+
+
+def _own_lanes(flow: Flow, statuses: list[Status]) -> tuple[Lanes, ...]:
+    found: list[Lanes] = [{} for _ in flow.sources]
+    for status in statuses:
+        states = _expanded(field_of(status, "states"), sum(map(flow.lanes, flow.sources)))
+        for lanes, source, saved in zip(found, flow.sources, status["sources"], strict=True):
+            for name, value in saved["lanes"].items():
+                if (lane := int(name)) in flow.own_lanes(source):
+                    lanes[lane] = _decoded(value, lane, flow.lanes(source), source, states)
+    for lanes, source in zip(found, flow.sources, strict=True):
+        if len(lanes) < len(flow.own_lanes(source)):
+            if not flow.is_endless:
+                raise ValueError("a lane is missing")
+            raise StatusError(
+                f"The status is that of shard {statuses[0]['shard']}, and lacks parts that shard "
+                f"{[flow.shard_index, flow.shard_count]} reads. Each host of an endless source has "
+                "a status of its own: save them all, and pass their list."
+            )
+    return tuple(dict(sorted(lanes.items())) for lanes in found)
+
+
+def _encoded(lanes: Lanes, states: list[str]) -> dict[str, Any]:
+    encoded = {}
+    for lane, place in lanes.items():
+        if isinstance(place, LanePlace):
+            epoch, (part, number, mark), share = place
+            if mark and mark[1] is not None:
+                states.append(mark[1])
+            own_mark = mark and [mark[0], None if mark[1] is None else len(states) - 1, mark[2]]
+            place = [
+                epoch,
+                part,
+                number,
+                own_mark,
+                share and [share.size, *share.last, share.next_key],
+            ]
+        encoded[str(lane)] = place
+    return encoded
+
+
+def _decoded(value: Any, lane: int, lanes: int, source: Any, states: list[str]) -> Any:
+    if not isinstance(source, Stream):
+        if _numbers(value)[0] % lanes != lane:
+            raise ValueError(f"lane {lane} is at {value}")
+        return value
+    epoch, part, number, mark, share = value
+    if _numbers(epoch, part, number)[1] % lanes != lane or part >= len(source.parts):
+        raise ValueError(f"lane {lane} is at part {part}")
+    if mark is not None:
+        at, state, digest = mark
+        if _numbers(at, digest, state or 0)[0] > number:
+            raise ValueError(f"lane {lane} has its mark at {at}")
+        mark = at, None if state is None else states[state], digest
+    if share is not None:
+        size, last_part, last_number, next_key = _numbers(*share)
+        share = Share(size, (last_part, last_number), next_key)
+    return LanePlace(epoch, (part, number, mark), share)
+
+
+def _numbers(*values: Any) -> tuple[int, ...]:
+    if not all(type(value) is int and 0 <= value < _MOST_NUMBER for value in values):
+        raise ValueError(f"{values} must be counts")
+    return values
+
+
+def _compressed(states: list[str]) -> str:
+    """The lanes' `state_dict`s are much alike."""
+    text = "\n".join(states).encode()
+    return base64.b64encode(zlib.compress(text, 9)).decode() if text else ""
+
+
+def _expanded(text: str, lanes: int) -> list[str]:
+    most = lanes * (MOST_STATE_CHARACTERS + 1)
+    states = zlib.decompressobj().decompress(base64.b64decode(text), most).decode().splitlines()
+    for state in states:
+        json.loads(state)
+    return states
+
+
+def _packed_text(packed: Packed) -> str:
+    pairs = sorted(zip(packed.keys, packed.used, strict=True))
+    return " ".join(f"{key:x}" if used == WHOLE else f"{key:x}:{used}" for key, used in pairs)
+
+
+def _own_used(sources: tuple[Lanes, ...], statuses: list[Status]) -> dict[int, int]:
+    used = {}
+    for status in statuses:
+        for word in field_of(status, "packed").split():
+            name, _, count = word.partition(":")
+            source, lane = divmod((key := int(name, 16)) >> 44, 1 << 12)
+            if lane in sources[source]:
+                used[key] = _numbers(int(count))[0] if count else WHOLE
+    return used

@@ -1,0 +1,161 @@
+"""`Stream`, and the sources that are taken as one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfmpload import checks
+from tfmpload.executor import functions
+from tfmpload.samples.draws import sample_info
+from tfmpload.script import files
+from tfmpload.script.walk import LONG, Reach
+from tfmpload.sources.columns import as_source, is_a, is_sized
+
+MOST_LANES = 4096
+
+# Hugging Face's steps that give the same items shard by shard. `take` and `skip`, for two, don't.
+_SHARDWISE = {
+    "ArrowExamplesIterable",
+    "ExamplesIterable",
+    "FilteredExamplesIterable",
+    "FormattedExamplesIterable",
+    "MappedExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
+}
+
+
+class Stream:
+    """A source of unknown length: the items that `read` gives for each of the parts.
+
+    Args:
+        parts: A sequence, such as of files, URLs or ids.
+        read: Takes a part and returns an iterable of items, the same ones each time. It runs in
+            the workers. May be `"file.py:name"`.
+        interleave: With `shuffle`, the parts that are open at once. It is part of the order.
+        window: With `shuffle`, the items that are held in memory and permuted together.
+        endless: Go on through the epochs in one pass.
+    """
+
+    is_read_in_caller = False
+
+    def __init__(
+        self,
+        parts: Sequence[Any],
+        read: Callable[[Any], Iterable[Any]] | str,
+        *,
+        interleave: int = 8,
+        window: int = 4096,
+        endless: bool = False,
+    ) -> None:
+        if isinstance(parts, (str, bytes, os.PathLike, Mapping)) or not is_sized(parts):
+            raise TypeError(
+                f"parts must be a sequence, not the {type(parts).__name__} {parts!r:.80}. "
+                "Pass [path] for one file, or sorted(...) for several."
+            )
+        if not len(parts):
+            raise ValueError("parts is empty. Check the path or the pattern that made it.")
+        self.parts = as_source(list(parts) if isinstance(parts, (list, tuple)) else parts)
+        self.read = functions.checked("read", read)
+        if checks.integer("interleave", interleave, 1) > MOST_LANES:
+            raise ValueError(f"interleave must be at most {MOST_LANES}, not {interleave}.")
+        self.interleave, self.window = int(interleave), checks.integer("window", window, 1)
+        self.endless = checks.flag("endless", endless)
+
+    def __repr__(self) -> str:
+        count = len(self.parts)
+        return (
+            f"<{'Endless stream' if self.endless else 'Stream'} of {count} part{'s' * (count > 1)}>"
+        )
+
+    @property
+    def lanes(self) -> int:
+        """The parts that are open at once. Each lane reads every so-manyth part."""
+        return min(self.interleave, len(self.parts))
+
+
+def as_stream(source: Any) -> Stream | None:
+    """None for a source that has `len()` and `[i]`, or is no source at all."""
+    if isinstance(source, Stream):
+        return source
+    if is_a(source, "datasets", "IterableDataset"):
+        return _from_hugging_face(source)
+    if is_a(source, "tensorflow.python.types.data", "DatasetV2"):
+        stream = Stream(range(1), functools.partial(_call, source.as_numpy_iterator))
+        stream.is_read_in_caller = True
+        return stream
+    if inspect.isgenerator(source) or is_a(source, "tensorflow.data", "Iterator"):
+        raise TypeError(
+            "source is a generator object, which can't be started again for the next epoch or a "
+            "resume. Pass its function: generate, not generate(). If that takes arguments, pass "
+            "lambda: generate(...)."
+        )
+    if is_sized(source) or isinstance(source, (str, bytes, os.PathLike, np.ndarray)):
+        return None
+    if hasattr(type(source), "__iter__"):
+        # The standard library's, such as a set, a file or a `map`, have no order or only one pass.
+        is_usable = not files.is_standard(type(source).__module__)
+        return Stream(range(1), functools.partial(_fresh, source)) if is_usable else None
+    return _from_function(source) if callable(source) else None
+
+
+def _from_function(function: Any) -> Stream:
+    try:
+        with contextlib.suppress(ValueError):  # It is built in, and has no signature.
+            inspect.signature(function).bind()
+    except TypeError as error:
+        raise TypeError(
+            f"A function as source takes no arguments, but this one is {error}. Pass "
+            "lambda: function(...), or tfmpload.Stream(parts, function) to call it for each part."
+        ) from None
+    return Stream(range(1), functools.partial(_call, function))
+
+
+def _from_hugging_face(dataset: Any) -> Stream:
+    step, is_shuffled = getattr(dataset, "_ex_iterable", None), False
+    is_shardwise = step is not None and not getattr(dataset, "_distributed", None)
+    while step is not None:
+        name = type(step).__name__
+        is_shardwise &= name in _SHARDWISE and not getattr(step, "with_indices", False)
+        is_shuffled |= "Shuffled" in name
+        step = getattr(step, "ex_iterable", None)
+    if is_shardwise:
+        return Stream(range(dataset.num_shards), functools.partial(_shard, dataset))
+    return Stream(range(1), functools.partial(_fresh, dataset, tells_epoch=is_shuffled))
+
+
+def _call(function: Any, _: int) -> Any:
+    return function()
+
+
+def _shard(dataset: Any, index: int) -> Any:
+    return dataset.shard(num_shards=dataset.num_shards, index=index)
+
+
+def _fresh(iterable: Any, _: int, *, tells_epoch: bool = True) -> Any:
+    """A copy: what one pass leaves in the object would make the next depend on the worker."""
+    visits = Reach({"source": iterable}).visits[1:]
+    shared = {id(visit.value): visit.value for visit in visits if _is_data(visit.value)}
+    try:
+        own = copy.deepcopy(iterable, shared)
+    except Exception:  # It holds a handle.
+        own = copy.copy(iterable)
+    if tells_epoch and hasattr(own, "set_epoch") and (info := sample_info()):
+        own.set_epoch(info.epoch)
+    return own
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor"):
+        return bool(value.nbytes > 8 * LONG)
+    if is_a(value, "datasets", "Dataset") or is_a(value, "pandas", "DataFrame"):
+        return True
+    return isinstance(value, (list, tuple, dict)) and len(value) > LONG
