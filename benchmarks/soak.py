@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 import numpy as np
 import psutil
@@ -22,6 +23,10 @@ _MOST_GROWTH_MB = 30
 def load(item: int) -> dict[str, object]:
     image = tfmpload.rng().integers(0, 256, (32, 32, 3), np.uint8)
     return {"image": image, "draws": [np.random.rand(), random.random()], "item": item}
+
+
+def read(part: int) -> Iterator[int]:
+    return (1000 * part + number for number in range(25 * part) if np.random.rand() < 0.9)
 
 
 class Saboteur(threading.Thread):
@@ -64,13 +69,15 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=1000, help="at least so many (default: 1000)")
     parser.add_argument("--batches", type=int, default=100_000, help="likewise (default: 100000)")
     parser.add_argument("--threads", type=int, default=1, help="threads_per_worker (default: 1)")
+    parser.add_argument("--stream", action="store_true", help="read a Stream of uneven parts")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     logging.getLogger("tfmpload").setLevel(logging.ERROR)
 
     def make(**options: int) -> tfmpload.Loader:
+        source = tfmpload.Stream(range(30), read, window=512) if arguments.stream else range(10_007)
         return tfmpload.Loader(
-            range(10_007), load, batch_size=8, shuffle=True, seed=arguments.seed, **options
+            source, load, batch_size=8, shuffle=True, seed=arguments.seed, **options
         )
 
     # With threads, only `rng()` is exact.

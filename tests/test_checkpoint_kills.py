@@ -3,11 +3,13 @@
 Set TFMPLOAD_SWEEP=1 to kill at every step for each feature in turn, which takes some minutes.
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
 from multiprocessing import forkserver
 from signal import SIGKILL, SIGTERM, SIGXFSZ
+from socket import create_server
 
 import pytest
 from support import Log
@@ -121,6 +123,51 @@ def test_a_mirrored_run_resumes_exactly(jobs):
     assert state["loaders"]["training"]["epoch"] == 2
 
 
+def test_a_finite_stream_resumes_in_its_first_epoch_and_in_a_longer_one(jobs):
+    job, unbroken = jobs("stream validation", 3)
+    assert job.kill("before", 0, 3) == ["0.0", "0.1", "0.2"]
+    assert job.kill("before", 2, 6)[::6] == ["0.3", "2.0"]
+    assert job.finish() == ["2.6"]
+    assert job.result == unbroken.result and job.log.lines() == unbroken.log.lines()
+    assert job.result["validations"] == 3
+
+
+def test_an_endless_stream_resumes_with_steps_per_epoch(jobs):
+    job, unbroken = jobs("stream endless", 3)
+    assert job.kill("before", 1, 2)[-1] == "1.1"
+    assert job.finish() == ["1.2", "2.0", "2.1", "2.2"]
+    assert job.result == unbroken.result
+
+
+def train_together(*arguments):
+    import training
+
+    training.train_together(*arguments)
+
+
+def test_two_trainers_take_equal_steps_on_uneven_parts_and_resume_as_four(processes, tmp_path):
+    def steps_of(count, last_step):
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(create_server(("127.0.0.1", 0))) for _ in range(count)]
+            addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
+        arguments = [(tmp_path, addresses, index, last_step) for index in range(count)]
+        trainers = [processes.Process(target=train_together, args=each) for each in arguments]
+        with contextlib.ExitStack() as stack:
+            for trainer in trainers:
+                trainer.start()
+                stack.callback(trainer.kill)
+            for trainer in trainers:
+                trainer.join(120)
+        logs = [Log(tmp_path / f"log-{count}-{index}.txt").lines() for index in range(count)]
+        return [list(map(json.loads, step)) for step in zip(*logs, strict=True)]
+
+    steps = steps_of(2, 5) + steps_of(4, None)
+    batches = [[item for items, _ in step for item in items] for step in steps]
+    assert [len(batch) for batch in batches] == [8] * 11 + [1]
+    assert len({item for batch in batches for item in batch}) == 89
+    assert [{total for _, total in step} for step in steps] == [{sum(each)} for each in batches]
+
+
 SWEEP = [
     "",
     "validation",
@@ -132,6 +179,10 @@ SWEEP = [
     "early_stopping",
     "unbuilt ema loss_scale",
     "mirrored",
+    "stream validation",
+    "stream steps_per_execution",
+    "stream repeat",
+    "stream endless",
 ]
 
 

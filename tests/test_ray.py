@@ -87,6 +87,19 @@ class TestBothBackends:
             assert batch["image"].flags.writeable and batch["rest"][1].flags.writeable
         assert all(batch["image"].ctypes.data % 64 == 0 for batch in kept)
 
+    def test_a_mixed_and_packed_stream_is_the_same_though_a_reader_dies(self, on_backend, tmp_path):
+        def read(part):
+            for number in range(40 * part):
+                if (part, number) == (2, 50) and first_time(tmp_path / "flag"):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                yield np.random.randint(9, size=9000 if number == 7 else number % 9)
+
+        mix = tfmpload.Mix([tfmpload.Stream(range(4), read, window=32), [[1, 2]]], length=700)
+        options = {"collate": tfmpload.Pack(500), **SHUFFLED}
+        loader = on_backend(mix, num_workers=2, **options)
+        assert as_bytes(loader) == reference(mix, **options)
+        assert loader.stats()["restarts"] == 1
+
     def test_settings_generators_logs_and_warnings(self, on_backend, monkeypatch, caplog):
         from PIL import ImageFile
 

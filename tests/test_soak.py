@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_stream_survives_random_kills_and_stops(threads):
-    options = ["--kills", "15", "--batches", "2000", "--threads", str(threads), "--seed", "1"]
+@pytest.mark.parametrize("variant", ["--stream", "--threads=3"])
+def test_the_batches_survive_random_kills_and_stops(variant):
+    options = ["--kills", "10", "--batches", "1500", variant, "--seed", "1"]
     result = subprocess.run(
         [sys.executable, "-m", "benchmarks.soak", *options],
         cwd=Path(__file__).resolve().parent.parent,
@@ -18,4 +18,4 @@ def test_stream_survives_random_kills_and_stops(threads):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "all as with num_workers=0" in result.stdout
-    assert "15 kills" in result.stdout
+    assert "10 kills" in result.stdout

@@ -15,15 +15,26 @@ from support import Log
 import tfmpload
 
 
-def noisy_dataset(length, seed, workers, **options):
+def stream_of(length, endless):
+    """Of `length` items in the first epoch, and more in each later one."""
+
+    def read(part):
+        epoch = tfmpload.sample_info().epoch
+        return range(100 * part, 100 * part + [3, 0, length - 3][part] + 2 * epoch)
+
+    return tfmpload.Stream(range(3), read, interleave=2, window=6, endless=endless)
+
+
+def noisy_dataset(length, seed, workers, features=(), **options):
     def load(item):
         if item == 5 and "on_error" in options:
             raise ValueError("A bad sample.")
         features = np.cos(np.arange(6) * item) + tfmpload.rng().normal(size=6) + np.random.rand()
         return features.astype("float32"), item % 3
 
+    source = stream_of(length, "endless" in features) if "stream" in features else range(length)
     return tfmpload.make_dataset(
-        range(length), load, batch_size=4, shuffle=True, seed=seed, num_workers=workers, **options
+        source, load, batch_size=4, shuffle=True, seed=seed, num_workers=workers, **options
     )
 
 
@@ -95,12 +106,12 @@ def fit_options(features, folder, dataset, workers):
     options = {"x": dataset, "callbacks": []}
     add = options["callbacks"].append
     if "validation" in features:
-        options["validation_data"] = noisy_dataset(10, 1, workers)
+        options["validation_data"] = noisy_dataset(10, 1, workers, {"stream"} & {*features})
     if "class_weight" in features:
         options["class_weight"] = {0: 1.0, 1: 0.3, 2: 2.5}
     if "repeat" in features:
         options.update(x=dataset.repeat().prefetch(3), steps_per_epoch=6)
-    if "short_epochs" in features:
+    if "short_epochs" in features or "endless" in features:
         options["steps_per_epoch"] = 3
     if "scheduler" in features:
         add(keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9))
@@ -121,7 +132,8 @@ def train(folder, features, epochs, workers=0, at=None, number=signal.SIGKILL, *
     """Writes `result.json` if it lives. Without `checkpointing` it has no CheckpointCallback."""
     os.setpgid(0, 0)
     gc.freeze()  # Or each collection copies the pages that were shared by the fork.
-    warnings.filterwarnings("ignore", "Your input ran out of data")
+    has_ended = "stream" in features  # Which is no reason for the warning.
+    warnings.filterwarnings("error" if has_ended else "ignore", "Your input ran out of data")
     strategy = tf.distribute.get_strategy()
     if "mirrored" in features:
         cpu = tf.config.list_physical_devices("CPU")[0]
@@ -133,7 +145,7 @@ def train(folder, features, epochs, workers=0, at=None, number=signal.SIGKILL, *
     keras.utils.set_random_seed(1 if any(folder.glob("run/*.npz")) else 0)
     faults = {"on_error": "replace"} if "bad_sample" in features else {}
     dataset = noisy_dataset(
-        38 if "steps_per_execution" in features else 14, None, workers, **faults
+        38 if "steps_per_execution" in features else 14, None, workers, features, **faults
     )
     with strategy.scope():
         model = compiled_model(features)
@@ -153,3 +165,27 @@ def train(folder, features, epochs, workers=0, at=None, number=signal.SIGKILL, *
         "best": sorted(path.name for path in folder.glob("best-*")),
     }
     (folder / "result.json").write_text(json.dumps(result))
+
+
+def train_together(folder, addresses, index, last_step):
+    """One of several trainers on a stream of uneven parts. It logs each step's items."""
+    cluster = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+    os.environ["TF_CONFIG"] = json.dumps(cluster)
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    stream = tfmpload.Stream([0, 70, 3, 16], lambda n: range(100 * n, 101 * n), window=20)
+    count = len(addresses)
+    options = {"batch_size": 8 // count, "shard": (index, count), "num_workers": 0}
+    dataset = tfmpload.make_dataset(stream, shuffle=True, seed=0, **options)
+    batches = strategy.distribute_datasets_from_function(lambda _: dataset)
+    checkpoint = tf.train.Checkpoint(data=dataset.trackable)
+    if list(folder.glob(f"{count // 2}-0.*")):
+        checkpoint.read(str(folder / f"{count // 2}-0"))
+    total = tf.function(lambda x: strategy.reduce("SUM", strategy.run(tf.reduce_sum, (x,)), None))
+    log = Log(folder / f"log-{count}-{index}.txt")
+    for step, batch in enumerate(dataset.trackable.follow(batches), 1):
+        (own,) = strategy.experimental_local_results(batch)
+        log.add(json.dumps([own.numpy().tolist(), int(total(batch))]))
+        if step == last_step:
+            checkpoint.write(str(folder / f"{count}-{index}"))
+            break
+    total(batch)  # None leaves while another still needs it.
