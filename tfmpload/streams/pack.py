@@ -55,6 +55,9 @@ def flat_sample(pack: Pack, load: Function | None, item: Any) -> tuple[str, byte
     if item is NOTHING:
         return _EMPTY
     sample = item if load is None else load(item)
+    if type(sample) is np.ndarray and sample.ndim == 1 and (text := _bare_text(sample.dtype)):
+        if len(sample) and (pack.split or len(sample) <= pack.length):
+            return text, sample.tobytes(), len(sample)
     try:
         return _flat(pack, sample if isinstance(sample, Mapping) else {"tokens": sample})
     except Unfit as unfit:
@@ -85,6 +88,11 @@ def _flat(pack: Pack, sample: Mapping[Any, Any]) -> tuple[str, bytes, int]:
         )
     data = b"".join([array.tobytes() for array in arrays])
     return (_text(tuple(fields)), data, length) if length else _EMPTY
+
+
+@functools.lru_cache(maxsize=64)
+def _bare_text(dtype: np.dtype[Any]) -> str | None:
+    return _text((("tokens", dtype, False),)) if dtype.kind in "biuf" and dtype.isnative else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import socket
 from collections import deque
@@ -14,6 +15,7 @@ BELL_BYTES = 4  # A ring of the parent's bell is the id of who rings.
 
 _HEADER = 8
 _READ_BYTES = 1 << 18
+_SOCKET_BYTES = 4 << 20
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0) | getattr(socket, "MSG_DONTWAIT", 0)
 
 
@@ -22,6 +24,9 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        # A full socket stalls a worker until the parent has woken. The system may grant less.
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         self.unsent: deque[bytes | memoryview] = deque()
         self.has_more = False  # Whether the last `receive` may have left something to read.
         self._received = bytearray()
