@@ -1,6 +1,8 @@
 """Streams under tf.data and Keras, within one process."""
 
+import gc
 import itertools
+import sys
 
 import keras
 import numpy as np
@@ -117,3 +119,22 @@ def test_a_pydataset_without_end(make_dataset):
     assert model.seen == [0, 0, 1, -1, 2, -2, 3, -3] and dataset.loader.global_step == 4
     with pytest.raises(TypeError, match="no len"):
         len(dataset.loader)
+
+
+def test_collections_on_the_loaders_threads_harm_no_other_thread(make_dataset):
+    dataset = make_dataset(lambda: itertools.count(), batch_size=64, num_workers=1)
+    batches, interval, thresholds = (
+        iter(dataset.prefetch(999)),
+        sys.getswitchinterval(),
+        gc.get_threshold(),
+    )
+    next(batches)
+    sys.setswitchinterval(1e-6)
+    gc.set_threshold(20, 10**6)
+    try:
+        for _ in range(150):
+            assert all(len(tuple(n for n in range(30))) == 30 for _ in range(50))
+            next(batches)
+    finally:
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
