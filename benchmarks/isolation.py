@@ -5,6 +5,7 @@ threads, so it is safe to fork, and a measurement starts in milliseconds.
 """
 
 import contextlib
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -61,6 +62,8 @@ def _serve(measure: Callable[[], float], pipe: Connection, parent: Connection, l
     parent.close()
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, chain=True)  # If it hangs, the log then says where.
     try:
         pipe.send(measure())
     except Exception:

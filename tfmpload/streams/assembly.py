@@ -61,7 +61,7 @@ def assembled(
         policy = dataclasses.replace(policy, on_error="replace")
     packed = PackedPlan(flow)
     bundles = FlowPrefetcher(FlowJob(options, policy, pack), workers, packed.bundles.flow)
-    return packed, Packing(pack, bundles, policy.max_errors)
+    return packed, Packing(pack, bundles, policy.max_errors, flow.batch_size)
 
 
 def _check_shards(flow: Flow, pack: Pack | None) -> None:

@@ -55,9 +55,9 @@ def flat_sample(pack: Pack, load: Function | None, item: Any) -> tuple[str, byte
     if item is NOTHING:
         return _EMPTY
     sample = item if load is None else load(item)
-    if type(sample) is np.ndarray and sample.ndim == 1 and (text := _bare_text(sample.dtype)):
-        if len(sample) and (pack.split or len(sample) <= pack.length):
-            return text, sample.tobytes(), len(sample)
+    length = len(sample) if type(sample) is np.ndarray and sample.ndim == 1 else 0
+    if length and (pack.split or length <= pack.length) and (text := _bare_text(sample.dtype)):
+        return text, sample.tobytes(), length
     try:
         return _flat(pack, sample if isinstance(sample, Mapping) else {"tokens": sample})
     except Unfit as unfit:

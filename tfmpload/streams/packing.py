@@ -11,6 +11,7 @@ import numpy as np
 from tfmpload.batching.bad_samples import BadSample
 from tfmpload.batching.checker import Checker
 from tfmpload.batching.group import Group
+from tfmpload.batching.layout import SMALL_BYTES
 from tfmpload.errors import Error, SampleError, StatusError
 from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.forks import ProcessLock
@@ -25,6 +26,7 @@ from tfmpload.streams.rows import Bundle, Piece, Rows, Sample, joined
 from tfmpload.streams.trail import At, TrailPlan
 
 _BUNDLE = 64
+_MOST_IN_GROUP = 16
 
 
 class Packed(NamedTuple):
@@ -71,11 +73,22 @@ class _Made(NamedTuple):
     after: Packed
 
 
+class _Batch(NamedTuple):
+    position: At
+    rows: list[list[Piece]]
+    bad: list[BadSample]
+    ends_epoch: bool
+
+    @property
+    def comes_alone(self) -> bool:
+        return self.ends_epoch or bool(self.bad)
+
+
 class _Pass:
     """The batches from one position to the end of its epoch."""
 
     def __init__(self, packing: Packing, plan: PackedPlan, position: At) -> None:
-        self.plan, self.position = plan, position
+        self.plan, self._position = plan, position
         self.gives_up: GivesUp = lambda: False
         self._packing, self._rows = packing, Rows(packing.pack, self._bundle)
         self._next_bundle, keys, used = position.inner
@@ -83,9 +96,31 @@ class _Pass:
         self._is_over = False
         self._filled_epoch = position.epoch  # The latest in which a sample had tokens.
         self._ahead: _Made | Error | None = None
+        self._held: _Batch | None = None  # It did not fit into the latest group.
 
-    def take(self) -> tuple[_Made, bool]:
-        """The next batch, and whether it ends the epoch, which only the one after it shows."""
+    @property
+    def position(self) -> At:
+        return self._held.position if self._held else self._position
+
+    def take(self, most: int) -> list[_Batch]:
+        """The next batch, and up to `most` in all, as long as their samples have been loaded."""
+        batches, self._held = [self._held or self._next()], None
+        while len(batches) < most and not batches[0].comes_alone and not self._held:
+            if not self._packing.bundles.is_ready:
+                break
+            try:
+                batch = self._next()
+            except (SampleError, StatusError) as error:
+                self._ahead = error
+                break
+            if batch.comes_alone:
+                self._held = batch
+            else:
+                batches.append(batch)
+        return batches
+
+    def _next(self) -> _Batch:
+        """Whether it ends the epoch, only the one after it shows."""
         made, self._ahead = self._ahead or self._make(), None
         if isinstance(made, Error):
             raise made
@@ -94,7 +129,7 @@ class _Pass:
                 f"Pack has {len(made.rows)} rows left in the epoch, which is no batch. Check that "
                 "load() gives tokens, and that drop_remainder=True leaves enough of them."
             )
-        ends_epoch, after = False, made.after
+        position, ends_epoch, after = self._position, False, made.after
         try:
             self._ahead = ahead = None if self.plan.is_endless else self._make()
             if ahead is not None and not self._is_batch(ahead):
@@ -102,9 +137,9 @@ class _Pass:
                 made.bad.extend(ahead.bad)
         except (SampleError, StatusError) as error:
             self._ahead = error
-        epoch = after.bundle.epoch if ends_epoch or self.plan.is_endless else self.position.epoch
-        self.position = self.position.followed_by(epoch, after, ends_epoch=ends_epoch)
-        return made, ends_epoch
+        epoch = after.bundle.epoch if ends_epoch or self.plan.is_endless else position.epoch
+        self._position = position.followed_by(epoch, after, ends_epoch=ends_epoch)
+        return _Batch(position, made.rows, made.bad, ends_epoch)
 
     def _is_batch(self, made: _Made) -> bool:
         return len(made.rows) >= (self.plan.batch_size if self.plan.flow.drop_remainder else 1)
@@ -155,7 +190,10 @@ class Packing:
 
     hooks = None
 
-    def __init__(self, pack: Pack, bundles: FlowPrefetcher, max_errors: int) -> None:
+    def __init__(
+        self, pack: Pack, bundles: FlowPrefetcher, max_errors: int, batch_size: int
+    ) -> None:
+        self._batch_size = batch_size
         self.pack, self.bundles, self.max_errors = pack, bundles, max_errors
         self.executor, self.fill, self.begin_pass = (
             bundles.executor,
@@ -164,6 +202,7 @@ class Packing:
         )
         self.checker = Checker(is_rowwise=True)
         self.batch_bytes: int | None = None
+        self._most = 1  # In a group. Large batches would only be copied once more.
         self._fields: Fields = ()
         self._pass: _Pass | None = None
         self._lock = ProcessLock()
@@ -180,16 +219,15 @@ class Packing:
             try:
                 if gives_up():
                     return None
-                made, ends_epoch = own.take()
+                batches = own.take(min(most or 1, self._most))
             except _GaveUp:
                 return None
-            spec, arrays = self._arrays(made.rows)
-            self._pass = None if ends_epoch else own
-        tables, shapes = (
-            [array.reshape(1, -1) for array in arrays],
-            [tuple(a.shape for a in arrays)],
-        )
-        return Group(spec, tables, shapes, ends_epoch, made.bad)
+            spec, arrays = self._arrays([row for batch in batches for row in batch.rows])
+            first, count = batches[0], len(batches)
+            self._pass = None if first.ends_epoch else own
+        shapes = [((len(first.rows), self.pack.length),) * len(arrays)] * count
+        tables = [array.reshape(count, -1) for array in arrays]
+        return Group(spec, tables, shapes, first.ends_epoch, first.bad)
 
     def start(self, plan: Plan, position: At, *, loads: bool = True) -> None:
         assert isinstance(plan, PackedPlan)
@@ -229,9 +267,11 @@ class Packing:
                     cast = batch[key].astype(leaf.dtype)
                     batch[key] = cast if np.array_equal(cast, batch[key]) else batch[key]
         spec, arrays = flatten(batch)
-        checker.adopt(spec)
-        if objection := checker.objection(flatten({k: v[0] for k, v in batch.items()})[0]):
-            raise SampleError(f"A packed row {objection}")
-        self.batch_bytes = sum(array.nbytes for array in arrays)
+        if checker.first is None or checker.declared is not None:
+            checker.adopt(spec)
+            if objection := checker.objection(flatten({k: v[0] for k, v in batch.items()})[0]):
+                raise SampleError(f"A packed row {objection}")
+        self.batch_bytes = sum(array[0].nbytes for array in arrays) * self._batch_size
+        self._most = _MOST_IN_GROUP if self.batch_bytes <= SMALL_BYTES else 1
         assert checker.expected is not None
         return checker.expected, arrays

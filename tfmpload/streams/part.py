@@ -6,12 +6,10 @@ import contextlib
 import itertools
 import json
 import operator
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tfmpload.executor.failure import end_forked_child
 from tfmpload.executor.protocol import WorkerContext
 from tfmpload.order.items import DRAW, PART, Item
 from tfmpload.samples import draws
@@ -71,8 +69,6 @@ class OpenPart:
         is_marked = number >= self._next_mark
         state = self._state() if is_marked and number else None
         item = next(items, END)
-        if os.getpid() != context.pid:
-            end_forked_child()
         if self._generators and self._generators.missed_some(context.rest) and self._looks:
             self._items, self.number, self._looks = None, 0, self._looks - 1
             return BEHIND

@@ -83,6 +83,12 @@ class FlowPrefetcher(Prefetcher):
             if isinstance(source, Stream) and source.is_read_in_caller
         }
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the next batch has been loaded."""
+        front = self.executor.buffer and self.executor.buffer.front
+        return bool(front and front.is_ready)
+
     def take(
         self, plan: Plan, position: At, gives_up: GivesUp, most: int | None = None
     ) -> Group | None:

@@ -6,6 +6,7 @@ A lane is every so-manyth part of one epoch's order. Each step of it gives an it
 from __future__ import annotations
 
 import functools
+import os
 import pickle
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from tfmpload.executor.failure import Failure
+from tfmpload.executor.failure import Failure, end_forked_child
 from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import ALL_ROWS, MESSAGE_SECONDS, Task, WorkerContext
 from tfmpload.order.items import Item
@@ -157,6 +158,7 @@ class _Reader:
             done += self._step(task, context, task.rows[done], block)
             if time.monotonic() > deadline:
                 break
+        block.end_if_forked()
         if self._part is not None:
             self._part.pause()
         has_caught_up = done > 0 or not self._is_behind
@@ -245,7 +247,13 @@ class _Writer:
             self.is_full = True
         return result
 
+    def end_if_forked(self) -> None:
+        """A child that `read` has forked, and that has come back out of it, must write nothing."""
+        if os.getpid() != self._context.pid:
+            end_forked_child()
+
     def _shared(self, data: bytes) -> bytes | Stored:
+        self.end_if_forked()
         memory, start, end = self._memory, self._used, self._used + len(data)
         self.largest = max(self.largest, len(data))
         if memory is None or end > len(memory):
