@@ -31,3 +31,10 @@ def test_missing_fashion_mnist_files_are_named_with_the_remedy(run_script, tmp_p
     result = run_script(EXAMPLES / "fashion_mnist.py", "--data", tmp_path, returncode=2)
     assert "train-images-idx3-ubyte.gz is missing" in result.stderr
     assert "dataset-fashion-mnist" in result.stderr
+
+
+def test_the_language_model_learns_across_a_kill(run_script):
+    run_script(EXAMPLES / "language_model.py", "run", "--kill-at", 70, returncode=-9)
+    result = run_script(EXAMPLES / "language_model.py", "run")
+    assert "epoch 2, after 10 of its steps" in result.stderr
+    assert float(re.findall(r"^Loss: (\S+),", result.stdout, re.MULTILINE)[0]) < 2.7

@@ -23,6 +23,7 @@ SHOWN = {
         r"bit for bit: True",
     ],
     "3-find-the-bottleneck": [r"input_wait: \d", r"Epoch 6/6"],
+    "4-streams": [r"Stopped at step 70", r"bit for bit: True"],
 }
 by_name = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
