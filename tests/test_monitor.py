@@ -43,7 +43,7 @@ def starved(**changes):
         (starved(worker_cpu=0.25), "threads_per_worker=8."),
         (starved(worker_cpu=0.8, threads_per_worker=4), "threads_per_worker=10."),
         (starved(worker_cpu=0.02, idle_cpu=0), "threads_per_worker=64."),
-        (starved(workers=8, worker_cpu=7.5, idle_cpu=0.1), "tfmpload.preload"),
+        (starved(workers=8, worker_cpu=7.5, idle_cpu=0.1), "tfmpload.Cached"),
         (starved(workers=100, worker_cpu=7.5, idle_cpu=0.1), 'backend="ray"'),
         (starved(worker_cpu=0.6, idle_cpu=0), "other programs take 7.0"),
         (starved(workers=0, worker_cpu=0), "Set num_workers"),

@@ -100,6 +100,17 @@ class TestBothBackends:
         assert as_bytes(loader) == reference(mix, **options)
         assert loader.stats()["restarts"] == 1
 
+    def test_workers_share_a_cache_and_await_an_async_load(self, on_backend, log):
+        async def load(item):
+            return item
+
+        cached = tfmpload.Cached(range(40), lambda item: log.add(item) or tfmpload.rng().random())
+        with on_backend(cached, load, num_workers=2, **SHUFFLED) as loader:
+            batches = as_bytes(loader)
+            assert wait_until(lambda: loader.stats()["cache_bytes"])
+        log.path.write_text("")
+        assert as_bytes(on_backend(cached, load, **SHUFFLED)) == batches and not log.lines()
+
     def test_settings_generators_logs_and_warnings(self, on_backend, monkeypatch, caplog):
         from PIL import ImageFile
 

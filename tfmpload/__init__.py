@@ -5,28 +5,31 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tfmpload import effects  # noqa: F401  Its exit handler must come before those of later imports.
 from tfmpload.errors import Error, SampleError, SampleTimeout, StatusError, WorkerError
-from tfmpload.loader import Loader
 from tfmpload.samples.draws import rng, sample_info
-from tfmpload.streams.mix import Mix
-from tfmpload.streams.pack import Pack
-from tfmpload.streams.stream import Stream
 
 if TYPE_CHECKING:
     from tfmpload.keras.checkpoint.callback import CheckpointCallback
     from tfmpload.keras.monitor.callback import Monitor
+    from tfmpload.loader import Loader
     from tfmpload.order.samplers import Balanced, Blocks, Buckets, Weighted
     from tfmpload.pool import Pool
+    from tfmpload.preloading.cached import Cached
     from tfmpload.preloading.preload import preload
     from tfmpload.samples.augment import random_flip
     from tfmpload.samples.pad import Pad
     from tfmpload.sources.folders import class_folders
+    from tfmpload.streams.mix import Mix
+    from tfmpload.streams.pack import Pack
+    from tfmpload.streams.stream import Stream
     from tfmpload.tf.dataset import make_dataset
 
 __all__ = [
     "Balanced",
     "Blocks",
     "Buckets",
+    "Cached",
     "CheckpointCallback",
     "Error",
     "Loader",
@@ -49,8 +52,14 @@ __all__ = [
     "sample_info",
 ]
 
-# Workers import this package, and must not import TensorFlow with it.
+# Workers import this package, and must not import TensorFlow with it. They start sooner without
+# the parent's half, too.
 _LAZY = {
+    "Loader": "tfmpload.loader",
+    "Mix": "tfmpload.streams.mix",
+    "Pack": "tfmpload.streams.pack",
+    "Stream": "tfmpload.streams.stream",
+    "Cached": "tfmpload.preloading.cached",
     "make_dataset": "tfmpload.tf.dataset",
     "CheckpointCallback": "tfmpload.keras.checkpoint.callback",
     "Monitor": "tfmpload.keras.monitor.callback",

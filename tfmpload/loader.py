@@ -30,7 +30,7 @@ class Loader:
         source: Anything with `len()` and `[i]`, or a tuple or dict of such columns; a `Stream`,
             a generator function or another iterable; or a `Mix`.
         load: Makes a sample from `source[i]`: arrays, numbers or strings, nested in tuples or
-            dicts. May be `"file.py:name"`. None takes the item as it is.
+            dicts. May be `async`, or `"file.py:name"`. None takes the item as it is.
         batch_size: Samples in a batch, for this shard. None: each item is already a batch.
         load_batches: `load` gets the list of a batch's items, and returns the whole batch.
         collate: Makes a batch from a list of samples, in the worker. None stacks them.
@@ -42,8 +42,9 @@ class Loader:
         drop_remainder: Leave out the last, short batch.
         sampler: `Balanced`, `Weighted`, `Buckets` or `Blocks`: it decides the order.
         shard: `(index, count)`: this host's part of each global batch.
-        num_workers: None fits the count to the CPUs and memory. 0 loads in the caller.
-        threads_per_worker: Samples loaded at once in each worker, for code that waits.
+        num_workers: None fits the count to the machine and the job. 0 loads in the caller.
+        threads_per_worker: Samples loaded at once in each worker, for code that waits. For an
+            `async` load, 1 stands for 64.
         capacity: Most batches loaded ahead. None is enough to keep every worker busy.
         retries: Further tries for a sample whose `load` raises.
         on_error: For a bad sample: "raise", "replace" it with another, or "drop" it.
@@ -81,6 +82,7 @@ class Loader:
         workers = options.worker_options(
             num_workers, threads_per_worker, capacity, timeout, backend
         )
+        workers = options.with_calls_in_flight(workers, loading)
         self._order = order = options.arrangement(
             batch_size,
             options.sampler(sampler, shuffle),

@@ -25,6 +25,8 @@ from tfmpload.streams.pack import Pack
 from tfmpload.streams.status import FlowCodec
 from tfmpload.streams.stream import Stream, as_stream
 
+_CALLS_IN_FLIGHT = 64
+
 
 def load_options(
     source: Any, load: Any, collate: Any, setup: Any, load_batches: Any, batch_size: Any
@@ -78,6 +80,12 @@ def worker_options(
         checks.optional_seconds("timeout", timeout),
         backends.checked(backend),
     )
+
+
+def with_calls_in_flight(workers: WorkerOptions, loading: LoadOptions) -> WorkerOptions:
+    """Each call of an `async` load has a thread that waits for it."""
+    is_open = workers.threads == 1 and workers.count != 0 and functions.is_async(loading.load)
+    return dataclasses.replace(workers, threads=_CALLS_IN_FLIGHT) if is_open else workers
 
 
 def sampler(sampler: Any, shuffle: Any) -> Sampler:

@@ -52,7 +52,11 @@ class Meter:
 
 def worker_figures(prefetcher: Prefetcher | Packing, threads: int) -> dict[str, Any]:
     (ready, capacity), (restarts, pids) = prefetcher.fill(), prefetcher.executor.figures()
+    tally = prefetcher.executor.tally
+    uses = tally.hits + tally.misses
     return {
+        "cache_hit_rate": tally.hits / uses if uses else None,
+        "cache_bytes": sum(tally.sizes.copy().values()),
         "buffer_fill": min(ready / capacity, 1.0) if capacity else 0.0,
         "capacity": capacity,
         "restarts": restarts,

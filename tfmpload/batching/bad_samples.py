@@ -9,7 +9,7 @@ from tfmpload.errors import Error, SampleError
 from tfmpload.executor.failure import Failure, short_repr
 from tfmpload.executor.protocol import ALL_ROWS
 from tfmpload.order.plan import Identity, Plan, Span
-from tfmpload.sources.columns import is_plain
+from tfmpload.sources.columns import is_plain, unwrapped
 
 _MOST_STAND_INS = 20
 _UNDECIDED = (
@@ -117,7 +117,7 @@ class BadSamples:
 
     def _item(self, index: Any) -> tuple[Any, ...]:
         """`(source[index],)`, or nothing if that would run the user's code in the parent."""
-        if is_plain(self._source):
+        if is_plain(source := unwrapped(self._source)):
             with contextlib.suppress(IndexError):  # The source has shrunk, which is told elsewhere.
-                return (self._source[index],)
+                return (source[index],)
         return ()

@@ -14,8 +14,7 @@ from tfmpload.batching.by_row import load_rows
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.probe import Prober
 from tfmpload.batching.request import Loaded, Request
-from tfmpload.executor import resources
-from tfmpload.executor.functions import resolved
+from tfmpload.executor.functions import set_up
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.script.generators import Generators
 from tfmpload.sources.guard import guarded
@@ -23,6 +22,8 @@ from tfmpload.sources.guard import guarded
 
 class BatchJob:
     def __init__(self, options: LoadOptions, policy: ErrorPolicy) -> None:
+        from tfmpload.executor import resources  # A worker starts sooner without psutil.
+
         self.options, self.policy = options, policy
         self._memory = resources.available_memory()  # For batches, on the parent's machine.
         self.parts = options.parts
@@ -35,10 +36,8 @@ class BatchJob:
 
     def setup(self) -> None:
         options = self.options
-        parts = {name: resolved(part) for name, part in self.parts.items()}
+        parts = set_up(self.parts)
         self._gatherer = options.gatherer()
-        if options.setup is not None:
-            parts["setup"]()
         self.generators = Generators(parts)
         source, load, collate = options.source, parts.get("load"), parts.get("collate")
         if load is not None or collate is not None:

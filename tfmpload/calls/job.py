@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from tfmpload.executor.failure import Failure, end_forked_child
-from tfmpload.executor.functions import Function, InFile, resolved
+from tfmpload.executor.functions import Function, InFile, set_up
 from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
 from tfmpload.executor.pickling import dumps_with
 from tfmpload.executor.protocol import Region, Task, WorkerContext
@@ -87,9 +87,7 @@ class CallJob:
         return job
 
     def setup(self) -> None:
-        parts = {name: resolved(part) for name, part in self.parts.items()}
-        if "setup" in parts:
-            parts["setup"]()
+        parts = set_up(self.parts)
         self.generators, self._function = Generators(parts), parts["function"]
         self._source = (
             guarded(parts["source"], self.generators.key_types) if "source" in parts else None

@@ -16,10 +16,11 @@ from tfmpload import effects
 from tfmpload.errors import Error
 from tfmpload.executor import budget
 from tfmpload.executor.buffer import Buffer
-from tfmpload.executor.protocol import REVIEW_SECONDS, Backend, Reported, WorkerOptions
+from tfmpload.executor.protocol import REVIEW_SECONDS, Backend, Finished, Reported, WorkerOptions
 from tfmpload.executor.relay import Relay
 from tfmpload.executor.scheduler import Scheduler
 from tfmpload.executor.supervisor import Supervisor
+from tfmpload.executor.tally import Tally
 from tfmpload.executor.work import Work
 
 _JOIN_SECONDS = 10
@@ -32,7 +33,10 @@ _exiting = threading.Event()
 class Dispatcher:
     """Owns the backend from `start` on, and closes it once the buffer has been stopped."""
 
-    def __init__(self, backend: Backend, options: WorkerOptions, relay: Relay) -> None:
+    def __init__(
+        self, backend: Backend, options: WorkerOptions, relay: Relay, tally: Tally
+    ) -> None:
+        self._tally = tally
         self.backend, self.buffer = backend, Buffer(backend.wake)
         self.scheduler = Scheduler(options.threads, backend.message_seconds)
         self.supervisor = Supervisor(backend, options, self.scheduler, self.buffer.lock)
@@ -67,7 +71,7 @@ class Dispatcher:
         buffer, scheduler = self.buffer, self.scheduler
         self.backend.keep_spare(self.spare_bytes)
         self._notify()  # Before the review, which may take long.
-        self.supervisor.review(lambda: buffer.has_waiting_rows)
+        self.supervisor.review(lambda: buffer.has_waiting_rows, buffer.awaited is not None)
         with buffer.lock:
             now, admitted = time.monotonic(), self._admitted()
             pinned = sorted(buffer.pinned, key=lambda work: work is not buffer.awaited)
@@ -83,8 +87,9 @@ class Dispatcher:
         for event in self.backend.wait(REVIEW_SECONDS if self.supervisor.is_busy else None):
             if isinstance(event, Reported):
                 self._relay.add(event.reports)
-            else:
-                self.supervisor.handle(event)
+                continue
+            self._tally.add(event.tally if isinstance(event, Finished) else None)
+            self.supervisor.handle(event)
 
     def _notify(self) -> None:
         with self.buffer.lock:

@@ -11,6 +11,7 @@ from tfmpload.errors import Error
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import Slot
+from tfmpload.executor.tally import Tally
 from tfmpload.executor.work import Size, Work
 
 GivesUp = Callable[[], bool]
@@ -33,6 +34,7 @@ class Executor(ABC):
     shares_memory = True  # Whether `allocate` can give slots.
 
     def __init__(self) -> None:
+        self.tally = Tally()  # Over all starts.
         self._buffer: Buffer | None = None
         self._pid = os.getpid()
         self._life_cycle = ProcessLock()

@@ -1,8 +1,12 @@
-"""Functions that are given as `"file.py:name"`, so that only the workers import their file."""
+"""The user's functions, which may be `async`, or a `"file.py:name"` that only workers import."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import functools
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -32,10 +36,45 @@ def checked(argument: str, function: Any) -> Function | InFile:
     return InFile(str(file), name)
 
 
+def is_async(function: Any) -> bool:
+    if isinstance(function, InFile):
+        with contextlib.suppress(SyntaxError, ValueError, OSError):  # Its import will tell.
+            body = ast.parse(Path(function.path).read_bytes()).body
+            return any(type(n) is ast.AsyncFunctionDef and n.name == function.name for n in body)
+        return False
+    while isinstance(function, functools.partial):
+        function = function.func
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
 def resolved(function: Any) -> Any:
-    """The function that an `InFile` names. Anything else stays as it is."""
-    if not isinstance(function, InFile):
-        return function
+    """A plain function, for an `InFile` and for an `async` one. Any other stays as it is."""
+    function = _named(function) if isinstance(function, InFile) else function
+    return _on_loop(function) if is_async(function) else function
+
+
+def set_up(given: dict[str, Any]) -> dict[str, Any]:
+    """Resolves a job's parts, and calls `setup`: in the event loop, if any function is `async`."""
+    parts = {name: part if name == "source" else resolved(part) for name, part in given.items()}
+    if (setup := parts.get("setup")) is not None:
+        needs_loop = any(is_async(part) for name, part in given.items() if name != "source")
+        (_on_loop(setup) if needs_loop and not _is_on_loop(setup) else setup)()
+    return parts
+
+
+def _on_loop(function: Function) -> Function:
+    from tfmpload.executor.awaiting import on_loop  # asyncio is slow to import.
+
+    return functools.partial(on_loop, function)
+
+
+def _is_on_loop(function: Function) -> bool:
+    return (
+        getattr(getattr(function, "func", None), "__module__", "") == "tfmpload.executor.awaiting"
+    )
+
+
+def _named(function: InFile) -> Any:
     file = Path(function.path)
     module = sys.modules.get(file.stem)
     if getattr(module, "__file__", None) != function.path:

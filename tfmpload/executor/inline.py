@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.errors import WorkerError
+from tfmpload.executor import tally
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import Executor, GivesUp
 from tfmpload.executor.protocol import Job, Slot, Task, WorkerContext
@@ -50,6 +51,7 @@ class InlineExecutor(Executor):
 
     def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
         job = self._job
+        tally.drain()  # What is there is not this loader's.
         while not work.is_ready:
             task = work.claim(len(work.waiting), self.allocate)
             if self.borrows_generators:
@@ -58,6 +60,7 @@ class InlineExecutor(Executor):
                 )
             else:
                 run_here(job.run, work, task)
+        self.tally.add(tally.drain())
         return True
 
     def capacity(self, size: Size) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from tfmpload.executor.payload import Payload
+from tfmpload.executor.tally import Tally
 from tfmpload.samples.arrays import Array
 from tfmpload.script.generators import Generators
 
@@ -106,6 +107,7 @@ class Finished(NamedTuple):
     task: int  # Any of the message's.
     seconds: float
     has_tensorflow: bool
+    tally: Tally | None
 
 
 class Reported(NamedTuple):
@@ -192,8 +194,12 @@ class Backend(ABC):
     def private_bytes(self, worker: int) -> int: ...
 
     @abstractmethod
-    def fitting_count(self, worker_bytes: int) -> int:
-        """How many workers of this size there is room for."""
+    def fitting_count(self, worker_bytes: int, grown: int) -> int:
+        """How many workers of this size there is room for: one for each CPU, or else `grown`."""
+
+    def most_count(self, worker_bytes: int, count: int) -> int:
+        """How far the count may grow past the fitting one, while cores are idle."""
+        return 0
 
     @abstractmethod
     def pid(self, worker: int) -> int | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ import psutil
 
 _DESCRIPTORS_PER_WORKER = 3
 _ROOT = Path("/")
+_LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 # Making one costs more than a reading.
 _process = functools.lru_cache(maxsize=1024)(psutil.Process)
@@ -52,9 +55,43 @@ def mappable_bytes() -> float:
 
 
 def most_workers() -> int:
-    """One for each CPU, unless they would take over a quarter of the allowed descriptors."""
-    descriptors = os.sysconf("SC_OPEN_MAX") // (4 * _DESCRIPTORS_PER_WORKER)
-    return max(1, min(usable_cpus(), descriptors if descriptors > 0 else 1))
+    """As many as take a quarter of the allowed descriptors."""
+    return max(1, os.sysconf("SC_OPEN_MAX") // (4 * _DESCRIPTORS_PER_WORKER))
+
+
+def own_cpus() -> int:
+    """This trainer's share of the machine."""
+    cpus, trainers = usable_cpus(), local_trainers()
+    return cpus if trainers == 1 else max(1, min(cpus, (os.cpu_count() or 1) // trainers))
+
+
+def local_trainers() -> int:
+    """The trainers on this machine, as far as their launcher has told."""
+    counts = [int(text) for name in _LOCAL_COUNTS if (text := os.getenv(name, "")).isdecimal()]
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        config = json.loads(os.environ["TF_CONFIG"])
+        cluster, task = config["cluster"], config["task"]
+        host = cluster[task["type"]][task["index"]].rpartition(":")[0]
+        trainers = [*cluster.get("chief", ()), *cluster.get("worker", ())]
+        counts.append(sum(each.rpartition(":")[0] == host for each in trainers))
+    return max([1, *counts])
+
+
+def idle_seconds() -> float:
+    """Summed over the cores that this process may run on."""
+    cores = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity"):
+        # A container may number its cores anew.
+        cores = [cores[i] for i in os.sched_getaffinity(0) if i < len(cores)] or cores
+    return sum(core.idle + getattr(core, "iowait", 0.0) for core in cores)
+
+
+def cpu_seconds(pid: int) -> float:
+    """With those of its children that have ended, such as ffmpeg."""
+    try:
+        return float(sum(_process(pid).cpu_times()[:4]))
+    except psutil.Error:
+        return 0.0
 
 
 def private_bytes(pid: int) -> int:

@@ -14,6 +14,8 @@ from tfmpload.executor.protocol import MESSAGE_SECONDS, Activity, Message
 from tfmpload.executor.work import Allocate, Work
 
 _PATIENCE_SECONDS = 0.5  # After this, rows that are stuck behind a slow one go to other workers.
+_MESSAGES_PER_SECOND = 100  # Of all workers together. Each costs the parent the same.
+_LONGEST_SECONDS = 1.0
 _STRETCH = 1.5  # A message may take so much longer than wanted, if that keeps a batch whole.
 _WHOLE_BELOW_SECONDS = 0.002  # Less than this is not worth splitting.
 
@@ -60,10 +62,9 @@ class Scheduler:
 
     def __init__(self, threads: int, message_seconds: float = MESSAGE_SECONDS) -> None:
         self.threads = threads
-        self._wanted_seconds = message_seconds
+        self._message_seconds = message_seconds
         # A longer message gains nothing from having the next one at hand.
         self._queues_below_seconds = max(0.2, 2 * message_seconds)
-        self._patience_seconds = max(_PATIENCE_SECONDS, 4.5 * message_seconds)
         self.workers: dict[int, WorkerState] = {}
         self.starts_alone = False  # Nothing runs beside the first task.
         self.starting = 0  # The workers that will soon be there, and should get pinned work too.
@@ -104,8 +105,8 @@ class Scheduler:
             if not assignment.work.cancelled:
                 assignment.work.accept(rows, result)
 
-    def finish(self, worker: int, task: int, seconds: float) -> None:
-        """Ends the message that holds this task."""
+    def finish(self, worker: int, task: int, seconds: float) -> int:
+        """Ends the message that holds this task. Returns its rows, unless it was pinned work."""
         state, rows = self.workers[worker], 0
         is_pinned = state.assignments[task].work.is_pinned
         for each in state.assignments[task].message.tasks:
@@ -119,6 +120,7 @@ class Scheduler:
             self.seconds_per_row = _blend(self.seconds_per_row, max(seconds / rows, 1e-8))
             self._seconds_per_message = seconds
             state.most_rows = max(state.most_rows, 4 * rows)
+        return 0 if is_pinned else rows
 
     def reclaim(self, worker: int, activities: list[Activity], now: float) -> None:
         """Takes back the rows that a late worker has not begun, and by the deadline never will.
@@ -199,7 +201,13 @@ class Scheduler:
         return next((each for each in candidates if self._is_open(self.workers[each], now)), None)
 
     def _message(self, state: WorkerState, now: float) -> Message:
-        return Message([], now + self._patience_seconds, state.messages >= self.threads)
+        patience = max(_PATIENCE_SECONDS, 4.5 * self._message_seconds, 2 * self._crowded_seconds)
+        return Message([], now + patience, state.messages >= self.threads)
+
+    @property
+    def _crowded_seconds(self) -> float:
+        """How long a message may be, so that many workers or threads don't swamp the parent."""
+        return min(len(self.workers) * self.threads / _MESSAGES_PER_SECOND, _LONGEST_SECONDS)
 
     def _least_busy(self, now: float) -> int | None:
         is_first = self.starts_alone and self.seconds_per_row is None
@@ -221,7 +229,8 @@ class Scheduler:
     def _rows_for(self, state: WorkerState, window_rows: int, stride: int) -> int:
         if self.seconds_per_row is None:
             return 1
-        in_time = self._wanted_seconds / self.seconds_per_row
+        in_time = self._message_seconds / self.seconds_per_row
+        in_time = max(in_time, min(self._crowded_seconds / self.seconds_per_row, stride))
         if in_time < stride <= _STRETCH * in_time:
             in_time = stride
         # Even a window of one batch is enough for every thread to have a message in reserve.

@@ -45,7 +45,7 @@ class Packer:
         if "source" in job.parts:
             job = job.with_source(map_columns(job.parts["source"], packed))
         reach = Reach(job.parts)
-        in_files = [part.path for part in job.parts.values() if isinstance(part, InFile)]
+        in_files = [each.value.path for each in reach.visits if type(each.value) is InFile]
         files = importing.snapshot(reach, in_files, self.notices)
         switches, self._patches = libraries.switches(reach)
         self._surroundings = _Surroundings(list(sys.argv), files, switches, reporting.rules())

@@ -24,6 +24,7 @@ from tfmpload.executor.protocol import (
     WorkerOptions,
 )
 from tfmpload.executor.scheduler import Scheduler, WorkerState
+from tfmpload.executor.sizer import Sizer, Usage
 
 logger = logging.getLogger("tfmpload")
 
@@ -63,6 +64,7 @@ class Supervisor:
         scheduler.starts_alone = options.count is None
         self._worker_bytes: int | None = None
         self._is_measured = False  # Whether that is from after a first sample.
+        self._sizer = Sizer()
         self._memory = resources.total_memory()
         self._failed_starts = 0
         self._idle_deaths = 0
@@ -83,7 +85,8 @@ class Supervisor:
             self.has_tensorflow |= event.has_tensorflow
             self.records[event.worker].heard = time.monotonic()
             with self._lock:
-                self._scheduler.finish(event.worker, event.task, event.seconds)
+                rows = self._scheduler.finish(event.worker, event.task, event.seconds)
+            self._sizer.note_rows(rows, event.seconds if rows else 0)
             self._check_memory(event.worker)  # Now no sample's passing needs look like a leak.
         elif isinstance(event, Ready):
             self._failed_starts = 0
@@ -100,13 +103,14 @@ class Supervisor:
         if self._scheduler.workers[worker].messages == 1:
             self.records[worker].heard = time.monotonic()
 
-    def review(self, work_is_waiting: Callable[[], bool]) -> None:
+    def review(self, work_is_waiting: Callable[[], bool], is_awaited: bool) -> None:
         """Looks for trouble now and then, and starts a worker for every empty place."""
         now = time.monotonic()
         if now >= self._next_review:
             self._next_review = now + REVIEW_SECONDS
             for worker in list(self.records):
                 self._check_progress(worker, now, work_is_waiting)
+            self._consider_more(now, is_awaited)
             self._resize()
         for worker, state in list(self._scheduler.workers.items()):
             if state.closing and not state.messages:
@@ -118,9 +122,27 @@ class Supervisor:
             for worker, record in self.records.items()
         )
 
+    def _consider_more(self, now: float, is_awaited: bool) -> None:
+        states, sizer, count = self._scheduler.workers, self._sizer, self.wanted
+        if self._options.count is not None or not self._is_measured:
+            return
+        if len(states) != count or any(
+            record.first_bytes is None for record in self.records.values()
+        ):
+            sizer.restart()  # The first sample of a worker is slow with imports.
+            return
+        sizer.look(is_awaited, sum(state.messages > 0 for state in states.values()) / count)
+        if sizer.is_due(now, count):
+            pids = [pid for worker in states if (pid := self._backend.pid(worker)) is not None]
+            used = sum(map(resources.cpu_seconds, pids))
+            usage = Usage(
+                used, time.process_time(), resources.idle_seconds(), resources.usable_cpus()
+            )
+            sizer.judge(now, usage, count, self._backend.most_count(self._worker_bytes or 0, count))
+
     def _resize(self) -> None:
         if self._options.count is None and self._worker_bytes is not None:
-            self.wanted = self._backend.fitting_count(self._worker_bytes)
+            self.wanted = self._backend.fitting_count(self._worker_bytes, self._sizer.count)
             staying = [state for state in self._scheduler.workers.values() if not state.closing]
             for state in staying[self.wanted :]:
                 state.closing = True

@@ -131,7 +131,7 @@ class WorkerExecutor(Executor):
         if self._relay_pid != os.getpid():  # Its thread has stayed behind in a fork's parent.
             self._relay, self._relay_pid = Relay(self._packer.notices), os.getpid()
         self.shares_memory = backend.shares_memory
-        self._dispatcher = dispatcher = Dispatcher(backend, self._options, self._relay)
+        self._dispatcher = dispatcher = Dispatcher(backend, self._options, self._relay, self.tally)
         budget.join(self)
         dispatcher.spare_bytes = budget.surplus_bytes()
         dispatcher.start()

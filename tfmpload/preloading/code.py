@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from tfmpload.script import files
+from tfmpload.script.walk import CACHED_FUNCTION
 
-_CACHE_WRAPPER = type(functools.cache(len))
 _WRAPPERS = {
     staticmethod: "__func__",
     classmethod: "__func__",
     property: "fget",
     functools.cached_property: "func",
-    _CACHE_WRAPPER: "__wrapped__",
+    CACHED_FUNCTION: "__wrapped__",
 }
 
 # Stored fingerprints name tfmpload's own classes and functions by their modules in the first

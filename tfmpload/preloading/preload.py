@@ -14,12 +14,11 @@ from tfmpload.calls.job import CallJob
 from tfmpload.calls.mapper import Mapper
 from tfmpload.executor import functions
 from tfmpload.executor.protocol import WorkerOptions
+from tfmpload.preloading.cached import SEED
 from tfmpload.preloading.fingerprint import fingerprint
 from tfmpload.preloading.records import Record, encode
 from tfmpload.preloading.source import in_memory
 from tfmpload.sources.columns import as_source
-
-_SEED = 0  # Fixed, so that a file that is reused holds what a new run would give.
 
 
 def preload(
@@ -60,7 +59,7 @@ class _RecordJob(CallJob):
 
 def _records(source: Any, load: Any, workers: WorkerOptions) -> Generator[Record, None, None]:
     """Starts no worker until the first record is asked for."""
-    with contextlib.closing(Mapper(_RecordJob(load, None, _SEED, source), workers)) as mapper:
+    with contextlib.closing(Mapper(_RecordJob(load, None, SEED, source), workers)) as mapper:
         run = mapper.begin(iter(range(len(source))), source)
         yield from _with_progress(run.results(raises=True), len(source))
 

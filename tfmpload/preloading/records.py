@@ -21,6 +21,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from tfmpload.samples.arrays import Array, deeper, to_array
 from tfmpload.samples.spec import child_name
+from tfmpload.script.walk import Reach
 
 _HEADER = 8
 _ALIGNMENT = 16  # Enough for every dtype.
@@ -55,6 +56,23 @@ def decode(record: Array, classes: Mapping[str, type]) -> Any:
         return _BUILDERS[kind](value)
 
     return json.loads(record[_HEADER:start].tobytes(), object_hook=build)
+
+
+class NamedTuples(dict[str, type]):
+    """The classes that records name. A worker has the script's where code reaches them."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._roots = roots
+
+    def __missing__(self, name: str) -> type:
+        classes = (visit.value for visit in Reach(self._roots).visits)
+        tuples = (each for each in classes if isinstance(each, type) and issubclass(each, tuple))
+        found = (kind for kind in tuples if hasattr(kind, "_fields") and _label(kind) == name)
+        return self.setdefault(name, next(found, None) or named_tuple(name))
+
+
+def _label(kind: Any) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}:{' '.join(kind._fields)}"
 
 
 def named_tuple(name: str) -> type:
@@ -113,8 +131,7 @@ class _Writer:
         ]
         if kind is tuple:
             return parts if isinstance(values, list) else {"tuple": parts}
-        label = f"{kind.__module__}:{kind.__qualname__}:{' '.join(values._fields)}"
-        self.named_tuples.add(label)
+        self.named_tuples.add(label := _label(kind))
         return {"named": [label, parts]}
 
     def _array(self, array: Array, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import sys
@@ -128,6 +129,9 @@ def _from_array_like(value: Any, name: str) -> Array:
         raise Unfit(f"has {name} as a masked array.\nReturn its .filled() and its mask apart.")
     if not any(hasattr(value, way) for way in ("__array__", "__array_interface__")):
         what = "None" if value is None else f"a {type(value).__name__}"
+        if inspect.iscoroutine(value):
+            value.close()
+            raise Unfit(f"has a coroutine as {name}.\nDefine load with async def, and await it.")
         raise Unfit(
             f"has {what} as {name}.\n"
             "Return arrays, numbers or strings, nested in tuples or dicts if you like."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import pickle
 import random
@@ -65,6 +66,16 @@ class _ProcessState:
     has_one_thread: bool = False
 
 
+@dataclass(slots=True)
+class _TaskState:
+    """The same for one call of an `async` function, and for the tasks that it starts."""
+
+    sample: Sample | None
+    generator: np.random.Generator | None = None
+    generator_is_for: object = None
+
+
+_task = contextvars.ContextVar["_TaskState | None"]("tfmpload", default=None)
 _thread = _ThreadState()
 _process = _ProcessState()
 
@@ -142,8 +153,16 @@ def has_several_threads() -> bool:
 
 
 def current_sample() -> Sample | None:
+    if (sample := _thread.sample) is not None:
+        return sample
+    if (task := _task.get()) is not None:
+        return task.sample
     # A thread that `load` started belongs to the sample too, if only one is loaded at a time.
-    return _thread.sample or (_process.only_sample if _process.has_one_thread else None)
+    return _process.only_sample if _process.has_one_thread else None
+
+
+def give_to_task(sample: Sample | None) -> None:
+    _task.set(_TaskState(sample))
 
 
 def rng() -> np.random.Generator:
@@ -151,13 +170,14 @@ def rng() -> np.random.Generator:
     sample = current_sample()
     if sample is None:
         return np.random.default_rng()
-    if _thread.generator is None:
-        _thread.generator = np.random.Generator(np.random.Philox(key=0))
-    if _thread.generator_is_for is not sample:
-        _thread.generator_is_for = sample
+    own = _thread if _thread.sample else _task.get() or _thread
+    if own.generator is None:
+        own.generator = np.random.Generator(np.random.Philox(key=0))
+    if own.generator_is_for is not sample:
+        own.generator_is_for = sample
         draws, number = sample[:2]
         # Resetting a counter takes a microsecond; making a generator takes dozens.
-        _thread.generator.bit_generator.state = {
+        own.generator.bit_generator.state = {
             "bit_generator": "Philox",
             "state": {"key": draws.key, "counter": (0, 0, *divmod(number, 1 << 64))},
             "buffer": (0, 0, 0, 0),
@@ -165,7 +185,7 @@ def rng() -> np.random.Generator:
             "has_uint32": 0,
             "uinteger": 0,
         }
-    return _thread.generator
+    return own.generator
 
 
 def sample_info() -> SampleInfo | None:
@@ -209,11 +229,13 @@ def saved_globals() -> Callable[[], None]:
     """A function that sets the global generators to what they are now."""
     python = python_generator().getstate() if _process.seeds_python else None
     bit_generator, numpy, torch = get_bit_generator(), np.random.get_state(False), torch_generator()
-    torch_state = None if torch is None else torch.get_state()
+    torch_state, sample = None if torch is None else torch.get_state(), current_sample()
 
     def restore() -> None:
         if python is not None:
             python_generator().setstate(python)
+        elif _process.seeds_python and sample is not None:  # `random` has been revealed since.
+            sample[0].seed_python(sample[1])
         set_bit_generator(bit_generator)
         np.random.set_state(numpy)
         if torch is not None:

@@ -126,9 +126,9 @@ class Generators:
                     self._watches_threads = False
                     self.say(
                         "With threads_per_worker above 1, the loading code draws from a generator "
-                        "that its threads share, such as np.random. So the batches depend on "
-                        "timing, and a resume is not exact. Draw from tfmpload.rng(), or use more "
-                        "workers in place of threads."
+                        "that its threads share, such as np.random. The calls of an async load "
+                        "share it too. So the batches depend on timing, and a resume is not exact. "
+                        "Draw from tfmpload.rng(), or use more workers in place of threads."
                     )
                 entry = next(entered, None)
                 count = next(self._entries)

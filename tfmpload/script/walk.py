@@ -200,7 +200,7 @@ class Reach:
     def _instance(self, visit: Visit) -> None:
         value, kind = visit.value, type(visit.value)
         module = str(kind.__module__)
-        if module.startswith("tfmpload.") and module not in _SOURCE_WRAPPERS:
+        if module.startswith("tfmpload.") and kind.__name__ not in _SOURCE_WRAPPERS:
             return
         if files.is_standard(module) and not issubclass(kind, _HOLDERS):
             return
@@ -215,11 +215,8 @@ class Reach:
                 self.libraries[name] = module
 
 
-_SOURCE_WRAPPERS = (
-    "tfmpload.sources.columns",
-    "tfmpload.sources.pydataset",
-    "tfmpload.streams.job",
-)
+# Those of tfmpload's own classes that hold the user's code or data.
+_SOURCE_WRAPPERS = ("Batches", "Cached", "Columns", "PyDataset", "Sources")
 
 
 def attributes_of(value: Any) -> list[tuple[str, Any]]:

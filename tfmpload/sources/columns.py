@@ -22,6 +22,12 @@ class Composite(ABC):
     def with_columns(self, columns: list[Any]) -> Composite: ...
 
 
+class Wrapper:
+    """A source that makes an item from each of another's. Errors and statuses go by that one."""
+
+    source: Any
+
+
 class Columns(Composite):
     """A tuple or dict of equally long sources, whose items are tuples or dicts."""
 
@@ -78,6 +84,10 @@ def map_columns(source: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(source, Composite):
         return source.with_columns([map_columns(column, change) for column in source.columns])
     return change(source)
+
+
+def unwrapped(source: Any) -> Any:
+    return map_columns(source, lambda c: unwrapped(c.source) if isinstance(c, Wrapper) else c)
 
 
 def columns_of(source: Any) -> list[Any]:

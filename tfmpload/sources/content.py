@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.sources.columns import columns_of, is_a
+from tfmpload.sources.columns import columns_of, is_a, unwrapped
 from tfmpload.sources.pydataset import Batches
 
 _ROWS = 32
@@ -27,7 +27,7 @@ _DEEPEST = 4
 def content_digest(source: Any) -> str | None:
     """None for a source that shows no rows."""
     digest, is_empty = hashlib.blake2b(digest_size=8), True
-    for column in columns_of(source):
+    for column in columns_of(unwrapped(source)):
         with contextlib.suppress(Exception):  # Loading will tell what is wrong with it.
             for row in _rows(column.sequence if isinstance(column, Batches) else column, 0):
                 is_empty = False

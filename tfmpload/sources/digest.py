@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.sources.columns import PandasObjects, columns_of
+from tfmpload.sources.columns import PandasObjects, columns_of, unwrapped
 
 _NAMES = (str, os.PathLike)
 _CHUNK = 1 << 16
@@ -20,7 +20,7 @@ _CHUNK = 1 << 16
 
 def names_digest(source: Any) -> str | None:
     """None for a source without strings or paths, or one whose items only `[i]` can tell."""
-    columns = columns_of(source)
+    columns = columns_of(unwrapped(source))
     # Saved statuses hold digests that leave pandas columns out wherever another one has names.
     return _digest(columns) or _digest(
         [np.asarray(column) for column in columns if type(column) is PandasObjects]

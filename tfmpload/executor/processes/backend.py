@@ -40,6 +40,7 @@ from tfmpload.executor.shared_memory import write_payload
 from tfmpload.samples.arrays import unpinned
 
 _GRACE_SECONDS = 0.3
+_MOST_CALLS, _MOST_CALLS_PER_CPU = 64, 4  # At once, over all workers that are added unasked.
 _FIRST_SPILL_BYTES = 16 << 20
 _WAY_OUT = "Pass num_workers=0 to load in this process."
 
@@ -92,8 +93,9 @@ class ProcessBackend(Backend):
         self._next_sweep = 0.0
         self._ids = itertools.count(1)  # The consumer rings as 0.
         self._version = _Version()
-        self._most_workers = resources.most_workers()
-        self._memory_share = resources.total_memory() // 2
+        self._most_workers, self._threads = resources.most_workers(), threads
+        self._cpus, self._trainers = resources.own_cpus(), resources.local_trainers()
+        self._memory_share = resources.total_memory() // 2 // self._trainers
         self._result_bytes_per_row: deque[float] = deque(maxlen=32)
 
     def add(self) -> int:
@@ -160,11 +162,15 @@ class ProcessBackend(Backend):
     def private_bytes(self, worker: int) -> int:
         return resources.private_bytes(self._workers[worker].process.pid)
 
-    def fitting_count(self, worker_bytes: int) -> int:
-        # Training and validation take turns on the CPUs, but hold their memory all the time.
+    def fitting_count(self, worker_bytes: int, grown: int) -> int:
         _fitted.add(self)
-        share = self._memory_share // len(_fitted)
-        return max(1, min(self._most_workers, share // max(worker_bytes, 1)))
+        return min(max(self._cpus, grown), self._room_for(worker_bytes))
+
+    def most_count(self, worker_bytes: int, count: int) -> int:
+        calls = max(_MOST_CALLS, _MOST_CALLS_PER_CPU * self._cpus) // self._threads
+        # What is available counts too, as other programs may have taken their share.
+        more = resources.available_memory() // 4 // max(worker_bytes, 1)
+        return min(max(calls, resources.usable_cpus()), self._room_for(worker_bytes), count + more)
 
     def pid(self, worker: int) -> int | None:
         state = self._workers.get(worker)
@@ -184,6 +190,11 @@ class ProcessBackend(Backend):
         self._bell.close()
         self._bell_pull.close()
         os.close(self._job_file)
+
+    def _room_for(self, worker_bytes: int) -> int:
+        # Training and validation take turns on the CPUs, but hold their memory all the time.
+        share = self._memory_share // len(_fitted)
+        return max(1, min(self._most_workers, share // max(worker_bytes, 1)))
 
     def _watch(self, process: Process) -> None:
         channel = process.channel

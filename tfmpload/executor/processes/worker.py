@@ -16,7 +16,7 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
-from tfmpload.executor import heartbeat, shipment
+from tfmpload.executor import heartbeat, shipment, tally
 from tfmpload.executor.context import Contexts
 from tfmpload.executor.failure import end_forked_child
 from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
@@ -104,7 +104,9 @@ class _Worker:
                     send("result", task.id, count, payload.parts, None)
         context.rest()
         seconds = monotonic() - started
-        self._outbox.announce("finished", task.id, seconds, "tensorflow" in sys.modules)
+        self._outbox.announce(
+            "finished", task.id, seconds, "tensorflow" in sys.modules, tally.drain()
+        )
         context.clear()
 
     def serve(self, inbox: queue.SimpleQueue[Any]) -> None:

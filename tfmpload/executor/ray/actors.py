@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from tfmpload.executor import heartbeat, resources, shipment
+from tfmpload.executor import heartbeat, resources, shipment, tally
 from tfmpload.executor.context import Contexts
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Activity, Task
@@ -34,6 +34,7 @@ class Reply(NamedTuple):
     clock: float
     private_bytes: int
     has_tensorflow: bool
+    tally: tally.Tally | None
     reports: list[bytes]
 
 
@@ -93,7 +94,15 @@ class Worker:
             context.clear()
         now, memory = monotonic(), resources.private_bytes(os.getpid())
         has_tensorflow = "tensorflow" in sys.modules
-        return Reply(results, now - started, now, memory, has_tensorflow, self._taken_reports())
+        return Reply(
+            results,
+            now - started,
+            now,
+            memory,
+            has_tensorflow,
+            tally.drain(),
+            self._taken_reports(),
+        )
 
     def _taken_reports(self) -> list[bytes]:
         reports = []

@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -38,6 +38,7 @@ from tfmpload.executor.protocol import (
 from tfmpload.executor.ray import actors, cluster
 from tfmpload.executor.ray.landing import Landing
 from tfmpload.executor.ray.ledger import Ledger
+from tfmpload.executor.tally import Tally
 
 _WATCH_AFTER_SECONDS = 0.25  # A worker that answers sooner needs no looking after.
 _WATCH_EVERY_SECONDS = 0.1
@@ -76,6 +77,7 @@ class _Handle:
     ledger: Ledger
     pid: int | None = None
     private_bytes: int = 0
+    tally: Tally = field(default_factory=Tally)  # Of the message under way.
     last_words: tuple[list[Activity], str] | None = None
 
 
@@ -156,7 +158,7 @@ class RayBackend(Backend):
     def private_bytes(self, worker: int) -> int:
         return self._handles[worker].private_bytes
 
-    def fitting_count(self, worker_bytes: int) -> int:
+    def fitting_count(self, worker_bytes: int, grown: int) -> int:
         return max(1, int(sum(self._cpus().values())))
 
     def pid(self, worker: int) -> int | None:
@@ -221,8 +223,10 @@ class RayBackend(Backend):
         handle.private_bytes = reply.private_bytes
         results = [(task, count, self._landing.open(each)) for count, each in reply.results]
         events.append(Progressed(worker, results))
+        handle.tally.add(reply.tally)
         if (seconds := handle.ledger.note_answer(task, reply.seconds)) is not None:
-            events.append(Finished(worker, task, seconds, reply.has_tensorflow))
+            tally, handle.tally = handle.tally, Tally()
+            events.append(Finished(worker, task, seconds, reply.has_tensorflow, tally))
         return events
 
     def _death(self, worker: int, error: BaseException) -> Died:

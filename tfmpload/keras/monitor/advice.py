@@ -41,7 +41,7 @@ def _remedy(seen: Interval) -> str:
             cause = f"and other programs take {others:.1f} of them"
         return (
             f"The cores are full ({seen.cpus} usable), {cause}. Do the work that is the same in "
-            'every epoch once, with tfmpload.preload, or load on more machines, with backend="ray".'
+            'every epoch once, with tfmpload.Cached, or load on more machines, with backend="ray".'
         )
     if busy < _BUSY:
         threads = seen.threads_per_worker
@@ -49,7 +49,8 @@ def _remedy(seen: Interval) -> str:
         return (
             f"The workers are mostly waiting too, at {busy:.0%} of a core each. If load waits for "
             f"a disk or a network, try threads_per_worker={max(2 * threads, round(fitting))}. "
-            "If you have set capacity, raise it."
+            "An async def load, or keeping what it fetches with tfmpload.Cached, helps too. If you "
+            "have set num_workers or capacity, leave them out: the defaults grow with the job."
         )
     return (
         f"The workers are busy, and {seen.idle_cpu:.1f} of {seen.cpus} cores are idle. "

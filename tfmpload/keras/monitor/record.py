@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import psutil
+from tfmpload.executor import resources
 
 _MOST_INTERVALS = 1000
 
@@ -61,7 +60,7 @@ class Reading:
     def __init__(self, stats: Mapping[str, Any], steps: int, waited: float) -> None:
         self.stats, self.steps, self.waited = stats, steps, waited
         self.time, self.trainer = time.perf_counter(), time.process_time()
-        self.idle = _idle_seconds()
+        self.idle = resources.idle_seconds()
         self.workers = {each["pid"]: each["cpu_seconds"] or 0.0 for each in stats["workers"]}
 
     def since(self, before: Reading, origin: float) -> Interval:
@@ -105,12 +104,3 @@ class Record:
         if len(old := self.intervals) > _MOST_INTERVALS:
             self.intervals = [merged(old[start : start + 2]) for start in range(0, len(old), 2)]
             self._least_seconds = merged(old).seconds / len(self.intervals)
-
-
-def _idle_seconds() -> float:
-    """Summed over the cores that this process may run on."""
-    cores = psutil.cpu_times(percpu=True)
-    if hasattr(os, "sched_getaffinity"):
-        # A container may number its cores anew.
-        cores = [cores[i] for i in os.sched_getaffinity(0) if i < len(cores)] or cores
-    return sum(core.idle + getattr(core, "iowait", 0.0) for core in cores)

@@ -1,0 +1,150 @@
+"""`Cached`: a source that works out each item on first use, and shares it among all workers."""
+
+from __future__ import annotations
+
+import operator
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfmpload import checks
+from tfmpload.executor import functions, tally
+from tfmpload.executor.forks import ProcessLock
+from tfmpload.preloading.fingerprint import fingerprint
+from tfmpload.preloading.places import InDirectory, InMemory
+from tfmpload.preloading.records import NamedTuples, decode, encode
+from tfmpload.preloading.shelf import Shelf
+from tfmpload.samples import draws
+from tfmpload.script.generators import Generators
+from tfmpload.script.notices import Notices
+from tfmpload.sources.columns import Wrapper, as_source
+from tfmpload.sources.guard import guarded
+
+SEED = 0  # Fixed, so that what is reused holds what a new run would give.
+
+_MOST_LOOKS = 4
+
+_opening = ProcessLock()
+
+
+class Cached(Wrapper):
+    """A source whose item is `load(source[i])`, worked out by whichever worker first needs it.
+
+    Nothing runs up front. Once the cache is full, further items are loaded each time.
+
+    Args:
+        source: Anything with `len()` and `[i]`, or a tuple or dict of such columns.
+        load: The costly part of loading that is the same in each epoch. It returns what a `load`
+            for `preload` may. May be `"file.py:name"`.
+        directory: Where to keep the items, for as long as `source` and `load` stay the same. None
+            keeps them in memory.
+        max_bytes: The most that the items may take. None is half of the memory that is available,
+            or in a directory no limit.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        load: Callable[[Any], Any] | str,
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        self.source, self.load = as_source(source), functions.checked("load", load)
+        is_whole = isinstance(max_bytes, float) and max_bytes.is_integer()  # As in 8e9.
+        whole = int(max_bytes) if max_bytes is not None and is_whole else max_bytes
+        most = checks.optional_integer("max_bytes", whole, 0)
+        self._length = len(self.source)
+        self._place: InMemory | InDirectory
+        if directory is None:
+            self._place = InMemory(most)
+        elif isinstance(directory, (str, os.PathLike)) and "://" not in str(directory):
+            folder = Path(directory).expanduser().resolve()
+            self._place = InDirectory(folder, fingerprint(self.source, self.load), most)
+        else:
+            raise TypeError(f"directory must be a local folder or None, not {directory!r:.80}.")
+        self._open: _Open | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        if not -self._length <= (index := operator.index(index)) < self._length:
+            raise IndexError(f"Index {index} is out of range for {self._length} samples.")
+        if (own := self._open) is None or own.pid != os.getpid():
+            with _opening():
+                if (own := self._open) is None or own.pid != os.getpid():
+                    own = self._open = _Open(self, self._place)
+        return own.item(index % self._length)
+
+    def __repr__(self) -> str:
+        where = self._place.name if isinstance(self._place, InDirectory) else "memory"
+        return f"<{self._length} samples, cached in {where}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": None}
+
+
+class _Open:
+    """One process's use of a cache. Any of its threads may call it."""
+
+    def __init__(self, cached: Cached, place: InMemory | InDirectory) -> None:
+        self.pid, self._notices = os.getpid(), Notices()
+        self._name = f"{socket.gethostname()} {place.name}"
+        self._load = functions.resolved(cached.load)
+        roots = {"source": cached.source, "function": self._load}
+        self._generators, self._classes = Generators(roots), NamedTuples(roots)
+        self._source = guarded(cached.source, self._generators.key_types)
+        self._shelf: Shelf | None = None
+        self._can_write = True
+        try:
+            self._shelf = place.open(len(cached))
+        except OSError as error:
+            self._give_up(error)
+
+    def item(self, index: int) -> Any:
+        shelf = self._shelf
+        record = shelf.read(index) if shelf else None
+        is_hit = record is not None
+        if record is None:
+            data = encode(self._loaded(index)).data
+            record = np.frombuffer(data, np.uint8).copy()  # So a miss gives just what a hit does.
+            if shelf and self._can_write:
+                try:
+                    shelf.write(index, data)
+                except OSError as error:
+                    self._give_up(error)
+        tally.note(is_hit, self._name, shelf.nbytes if shelf else 0)
+        return decode(record, self._classes)
+
+    def _loaded(self, index: int) -> Any:
+        """Under the item's own draws. Those of the sample that wants it go on undisturbed."""
+        generators, own, loaded = self._generators, draws.draws_for(SEED, "sample"), []
+
+        def load() -> None:
+            for _ in range(_MOST_LOOKS):
+                generators.enter(own, index, index, 0)
+                loaded.append(self._load(self._source[index]))
+                if not generators.missed_some(lambda: None):
+                    return
+
+        if draws.has_several_threads():  # They share all but `rng()`, and a draw is warned of.
+            outer = draws.leave()
+            try:
+                draws.come_back(((own, index, index, 0, generators, []), None, None))
+                return self._load(self._source[index])
+            finally:
+                draws.come_back(outer)
+        draws.with_generators_restored(generators.restored_after, load)
+        return loaded[-1]
+
+    def _give_up(self, error: OSError) -> None:
+        self._can_write = False
+        self._notices.say(
+            f"The cache takes no more items: {error.strerror or error} Training goes on, and those "
+            "that it lacks are loaded each time. Make room, or pass another directory."
+        )

@@ -1,0 +1,88 @@
+"""Where a cache's file is on the machine that asks: in a directory, or in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import uuid
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tfmpload import effects
+from tfmpload.executor import resources
+from tfmpload.executor.shared_memory import nameless_file
+from tfmpload.preloading.shelf import FORMAT, Shelf
+
+_MEMORY_SHARE = 0.5
+
+
+_in_memory: weakref.WeakSet[InMemory] = weakref.WeakSet()
+
+
+class InDirectory:
+    def __init__(self, directory: Path, fingerprint: str, most_bytes: int | None) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self.name = str(directory / f"{fingerprint[:32]}.{FORMAT}.tfmpload-cache")
+        self._most_bytes = math.inf if most_bytes is None else most_bytes
+
+    def open(self, count: int) -> Shelf:
+        os.makedirs(os.path.dirname(self.name), exist_ok=True)  # Another node may lack it.
+        os.close(os.open(self.name, os.O_CREAT | os.O_NOFOLLOW, 0o666))
+        return Shelf(self.name, count, self._most_bytes, checks_records=True)
+
+
+class InMemory:
+    """A file without a name, which lives as long as some process has it open.
+
+    Others open it through /proc. On a machine where none has it, the first to ask makes one.
+    """
+
+    def __init__(self, most_bytes: int | None) -> None:
+        self.name, self._maker = f"cache-{uuid.uuid4().hex}", os.getpid()
+        free = resources.available_memory() // resources.local_trainers()
+        free -= sum(other._unused_bytes() for other in _in_memory)
+        self._most_bytes = max(int(_MEMORY_SHARE * free), 0) if most_bytes is None else most_bytes
+        self._hold(self._new_file())
+        _in_memory.add(self)
+
+    def open(self, count: int) -> Shelf:
+        most = self._most_bytes
+        if not self._hold_oldest([self._maker]):
+            self._hold(self._new_file())
+            # Of two that have made one at once, the later one sees both.
+            self._hold_oldest(name for name in os.listdir("/proc") if name.isdecimal())
+            most = min(most, int(_MEMORY_SHARE * resources.total_memory()))
+        return Shelf(f"/proc/self/fd/{self._descriptor}", count, most, checks_records=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("name", "_maker", "_most_bytes")}
+
+    def _unused_bytes(self) -> int:
+        return max(self._most_bytes - os.fstat(self._descriptor).st_size, 0)
+
+    def _new_file(self) -> int:
+        effects.fill_standard_descriptors()
+        return nameless_file(self.name)
+
+    def _hold(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    def _hold_oldest(self, pids: Iterable[Any]) -> bool:
+        for inode, path in sorted(self._copies(pids)):
+            with contextlib.suppress(OSError):  # That process has ended since.
+                self._hold(os.open(path, os.O_RDONLY))
+                if os.fstat(self._descriptor).st_ino == inode:
+                    return True
+        return False
+
+    def _copies(self, pids: Iterable[Any]) -> Iterator[tuple[int, str]]:
+        for pid in pids:
+            with contextlib.suppress(OSError):  # It has ended, or is another user's.
+                for entry in list(os.scandir(f"/proc/{pid}/fd")):
+                    with contextlib.suppress(OSError):
+                        if self.name in os.readlink(entry) and entry.stat().st_uid == os.geteuid():
+                            yield entry.stat().st_ino, entry.path
