@@ -11,6 +11,7 @@ from benchmarks.workloads import Workload
 
 _WARM_UP_SECONDS = 0.8
 _WARM_UP_BATCHES_WITHOUT_STAMPS = 1024
+_WARM_UP_SECONDS_WITHOUT_STAMPS = 1.5
 _FEWEST_BATCHES = 8
 
 
@@ -32,6 +33,20 @@ def samples_per_second(batches: Iterable[Any], workload: Workload, seconds: floa
             loaded.append(_loaded_at(batch))
     _check(batch, workload)
     return workload.batch_size / max(_pace(times) for times in (delivered, loaded) if times)
+
+
+def per_second(batches: Iterable[Any], size: int, seconds: float) -> float:
+    """The consumer does nothing, so no buffer is full when the clock starts."""
+    stream = iter(batches)
+    next(stream)
+    warm = time.monotonic() + _WARM_UP_SECONDS_WITHOUT_STAMPS
+    while time.monotonic() < warm:
+        next(stream)
+    times = [time.monotonic()]
+    while times[-1] < times[0] + seconds:
+        next(stream)
+        times.append(time.monotonic())
+    return size * (len(times) - 1) / (times[-1] - times[0])
 
 
 def _warm_up(stream: Iterator[Any], workload: Workload) -> None:

@@ -1,5 +1,6 @@
 """tfmpload as it was first released, taken from this repository's history."""
 
+import importlib
 import io
 import shutil
 import subprocess
@@ -51,6 +52,11 @@ def exchange_package() -> None:
     for name in [name for name in sys.modules if name.partition(".")[0] == "tfmpload"]:
         del sys.modules[name]
     sys.path.insert(0, str(_FOLDER))
+
+
+def imported() -> Any:
+    exchange_package()
+    return importlib.import_module("tfmpload")
 
 
 @contextmanager

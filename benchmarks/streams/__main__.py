@@ -11,7 +11,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -24,9 +24,9 @@ from benchmarks import report
 from benchmarks.isolation import pin_to_cores, run_isolated
 from benchmarks.runner import BARE_LOOPS, Result, Trial, fastest, interleave
 from benchmarks.streams import corpus, peers
+from benchmarks.timing import per_second
 
 CORES = 2
-_WARM_UP_SECONDS = 1.5
 _BATCHES_BEFORE_RESUME = 1200
 
 Make = Callable[..., peers.Pipeline]
@@ -47,20 +47,6 @@ _SMALL: list[tuple[str, Make, dict[str, Any]]] = [
     ("hugging_face", peers.hugging_face, {"workers": 0}),
     ("zephon", peers.zephon_loader, {"runner": "inline", "workers": 1}),
 ]
-
-
-def per_second(batches: Iterable[Any], size: int, seconds: float) -> float:
-    """The consumer does nothing, so no buffer is full when the clock starts."""
-    stream = iter(batches)
-    next(stream)
-    warm = time.monotonic() + _WARM_UP_SECONDS
-    while time.monotonic() < warm:
-        next(stream)
-    times = [time.monotonic()]
-    while times[-1] < times[0] + seconds:
-        next(stream)
-        times.append(time.monotonic())
-    return size * (len(times) - 1) / (times[-1] - times[0])
 
 
 def _bare_loop(files: list[str], tokenize: peers.Tokenize, size: int, seconds: float) -> float:
