@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 
+# Without cached bytecode, each of the tests' many workers would compile tfmpload anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 

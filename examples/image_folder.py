@@ -4,9 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import cv2
 import keras
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 import tfmpload
 
@@ -32,25 +33,29 @@ def make_images(folder):
     return folder
 
 
-def load(item):
+def decode(item):
+    """The upright picture's middle square, as RGB."""
     path, label = item
-    with Image.open(path) as image:
-        upright = ImageOps.exif_transpose(image).convert("RGB")
-    return np.asarray(ImageOps.fit(upright, (SIZE, SIZE))), label
+    image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
+    if image is None:
+        raise ValueError("The file is damaged, or no picture.")
+    side = min(image.shape[:2])
+    top, left = ((size - side) // 2 for size in image.shape[:2])
+    square = image[top : top + side, left : left + side]
+    return cv2.resize(square, (SIZE, SIZE), interpolation=cv2.INTER_AREA), label
 
 
-def load_flipped(item):
-    image, label = load(item)
+def flip(sample):
+    image, label = sample
     return tfmpload.random_flip(image), label
 
 
 def train(paths, labels, class_names):
     keras.utils.set_random_seed(0)
     paths, is_test = np.array(paths), np.arange(len(paths)) % 5 == 0
-    training = tfmpload.make_dataset(
-        (paths[~is_test], labels[~is_test]), load_flipped, batch_size=16, shuffle=True
-    )
-    test = tfmpload.make_dataset((paths[is_test], labels[is_test]), load, batch_size=64)
+    decoded = tfmpload.Cached((paths[~is_test], labels[~is_test]), decode)  # Only once.
+    training = tfmpload.make_dataset(decoded, flip, batch_size=16, shuffle=True)
+    test = tfmpload.make_dataset((paths[is_test], labels[is_test]), decode, batch_size=64)
 
     model = keras.Sequential(
         [

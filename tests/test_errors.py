@@ -71,7 +71,7 @@ def test_a_fault_of_the_whole_batch_names_all_its_samples(make_loader, way):
     [
         ([], ValueError, "source is empty"),
         ({}, ValueError, "source is empty"),
-        ((i for i in range(3)), TypeError, r"list\(source\)"),
+        (map(str, range(3)), TypeError, r"list\(source\)"),
         ({1, 2}, TypeError, r"len\(\) and \[i\]"),
         (np.float32(1), TypeError, r"len\(\) and \[i\]"),
         ("images/", TypeError, "sorted list of its files"),

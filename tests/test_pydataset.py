@@ -113,7 +113,7 @@ def test_what_a_pydataset_cant_be_is_refused(make_loader):
     with pytest.raises(ValueError, match="batch_size=None"):
         make_loader(Growing(), batch_size=2)
     with pytest.raises(ValueError, match="endless"):
-        make_loader(Endless(), batch_size=None)
+        make_loader(Endless(), batch_size=None, shuffle=True)
     loader = make_loader(Growing(), batch_size=None, num_workers=0)
     list(loader)
     with pytest.raises(tfmpload.Error, match="had 2 batches, and has 3 in epoch 1"):

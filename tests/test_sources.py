@@ -230,14 +230,6 @@ def test_what_would_be_misread_is_refused(source, message):
         tfmpload.Loader(source, batch_size=1)
 
 
-@needs_torch
-def test_a_torch_dataset_that_only_iterates_is_refused():
-    import torch
-
-    with pytest.raises(TypeError, match=r"must have len\(\) and \[i\]"):
-        tfmpload.Loader(torch.utils.data.ChainDataset([]), batch_size=1)
-
-
 def test_a_script_may_cache_in_load_and_needs_no_optional_library(run_script):
     result = run_script("""
         import functools, sys

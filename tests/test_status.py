@@ -173,8 +173,8 @@ def test_the_files_may_move_to_another_folder():
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(StatusError, match=r"format 3, .* up to 2\. Upgrade"):
-        inline().set_status({"format": 3})
+    with pytest.raises(StatusError, match=r"format 4, .* up to 3\. Upgrade"):
+        inline().set_status({"format": 4})
 
 
 @pytest.mark.parametrize("key", sorted(inline().get_status(ids=True)))

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from tfmpload.errors import WorkerError
 from tfmpload.executor.work import Work
 
 
@@ -58,6 +59,7 @@ class Buffer:
         self.window: deque[Work] = deque()
         self.pinned: list[Work] = []  # It stands beside the window, and has no order.
         self.error: BaseException | None = None
+        self.is_error_due = False  # The workers have failed, and no consumer has been told.
         self.awaited: Work | None = None
         self.has_idle_worker = False
         self.is_over_budget = False  # Some entries are not loaded until earlier ones have gone.
@@ -117,6 +119,7 @@ class Buffer:
     def stop(self, reason: BaseException) -> None:
         """Has the workers ended. Who waits for them gets `reason`."""
         with self.lock:
+            self.is_error_due |= self.error is None and isinstance(reason, WorkerError)
             self.error = self.error or reason
             self._wake_dispatcher()
             self.changed.notify_all()

@@ -49,7 +49,7 @@ class Executor(ABC):
         with self._life_cycle():
             if gives_up():
                 return None
-            if (buffer := self.buffer) is None or buffer.error is not None:
+            if (buffer := self.buffer) is None or (buffer.error and not buffer.is_error_due):
                 self.close()
                 self._buffer, self._pid = None, os.getpid()
                 self._buffer = self._open()

@@ -64,7 +64,7 @@ class Supervisor:
         scheduler.starts_alone = options.count is None
         self._worker_bytes: int | None = None
         self._is_measured = False  # Whether that is from after a first sample.
-        self._sizer = Sizer()
+        self._sizer, self._cpus = Sizer(), resources.usable_cpus()
         self._memory = resources.total_memory()
         self._failed_starts = 0
         self._idle_deaths = 0
@@ -115,12 +115,14 @@ class Supervisor:
         for worker, state in list(self._scheduler.workers.items()):
             if state.closing and not state.messages:
                 self._remove(worker)
-        for _ in range(self.wanted - len(self.records)):
-            self.records[self._backend.add()] = _Record(now)
-        self._scheduler.starting = sum(
+        starting = sum(
             worker not in self._scheduler.workers and now - record.heard < _USUAL_START_SECONDS
             for worker, record in self.records.items()
         )
+        self._scheduler.starting = starting + (missing := max(self.wanted - len(self.records), 0))
+        # More than the cores can start at once would all be ready only with the last.
+        for _ in range(min(missing, self._cpus - starting) if self._sizer.count else missing):
+            self.records[self._backend.add()] = _Record(now)
 
     def _consider_more(self, now: float, is_awaited: bool) -> None:
         states, sizer, count = self._scheduler.workers, self._sizer, self.wanted

@@ -123,6 +123,7 @@ class WorkerExecutor(Executor):
         if gives_up():
             return False
         if buffer.error is not None and not work.is_ready:
+            buffer.is_error_due = False
             raise buffer.error
         return True
 

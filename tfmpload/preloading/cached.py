@@ -112,7 +112,7 @@ class _Open:
         is_hit = record is not None
         if record is None:
             data = encode(self._loaded(index)).data
-            record = np.frombuffer(data, np.uint8).copy()  # So a miss gives just what a hit does.
+            record = np.frombuffer(data, np.uint8)  # So a miss gives just what a hit does.
             if shelf and self._can_write:
                 try:
                     shelf.write(index, data)

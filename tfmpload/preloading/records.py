@@ -29,7 +29,7 @@ _JSON_ATOMS = {str, int, float, bool, type(None)}
 
 
 class Record(NamedTuple):
-    data: bytes
+    data: bytearray
     named_tuples: set[str]  # Each as "module:qualified name:fields".
 
 
@@ -38,7 +38,7 @@ def encode(sample: Any) -> Record:
     writer = _Writer()
     text = json.dumps(writer.describe(sample, ""), separators=(",", ":")).encode()
     text += b" " * (-(_HEADER + len(text)) % _ALIGNMENT)
-    data = b"".join([len(text).to_bytes(_HEADER, "little"), text, *writer.parts])
+    data = bytearray().join([len(text).to_bytes(_HEADER, "little"), text, *writer.parts])
     return Record(data, writer.named_tuples)
 
 

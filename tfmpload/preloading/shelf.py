@@ -48,7 +48,7 @@ class Shelf:
         self.nbytes = max(self.nbytes, offset + length - self._start)
         return record if checksum == self._checksum(record.data, number) else None
 
-    def write(self, number: int, record: bytes) -> None:
+    def write(self, number: int, record: bytearray) -> None:
         """Does nothing if it would not fit. Raises OSError, as on a full disk."""
         self.nbytes = self._size()
         if self._start + self.nbytes + len(record) > self._end:
@@ -75,7 +75,7 @@ class Shelf:
         size = min(os.fstat(self._file).st_size, self._end) - self._start
         return max(int(size), 0)
 
-    def _checksum(self, record: bytes | memoryview, number: int) -> int:
+    def _checksum(self, record: bytearray | memoryview, number: int) -> int:
         return zlib.crc32(record, number) if self._checks_records else 0
 
     def _opened(self, path: str, flags: int) -> int:

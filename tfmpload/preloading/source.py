@@ -45,7 +45,7 @@ class Preloaded(Sequence[Any]):
         return f"<{len(self)} preloaded samples, {self._bounds[-1] / 1e6:.1f} MB>"
 
 
-def pour(records: Iterable[Record], write: Callable[[bytes], None]) -> tuple[Array, list[str]]:
+def pour(records: Iterable[Record], write: Callable[[bytearray], None]) -> tuple[Array, list[str]]:
     """Writes each record. Returns their bounds, and the named tuples in them."""
     bounds, named_tuples = array.array("q", [0]), set()
     for record in records:
@@ -58,7 +58,7 @@ def pour(records: Iterable[Record], write: Callable[[bytes], None]) -> tuple[Arr
 def in_memory(records: Iterable[Record]) -> Preloaded:
     data, room = bytearray(), _MEMORY_SHARE * resources.available_memory()
 
-    def write(record: bytes) -> None:
+    def write(record: bytearray) -> None:
         if len(data) + len(record) > room:
             raise Error(
                 f"The preloaded samples need more than the {room / 1e9:.2f} GB of memory that "

@@ -15,8 +15,6 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from tfmpload import effects
 from tfmpload.script import files
 from tfmpload.script.notices import Notices
@@ -72,6 +70,8 @@ def own_modules() -> dict[str, types.ModuleType]:
 
 
 def _has_other_code(module: types.ModuleType, path: str, text: bytes) -> bool:
+    import psutil  # A worker starts sooner without it.
+
     try:
         # Another loader, such as pytest's, may compile the same text to other code.
         if type(module.__loader__) is not SourceFileLoader:
