@@ -148,7 +148,7 @@ class _Appender:
         self._dataset: Any = None
         self._unwritten = bytearray()
 
-    def write(self, record: bytes) -> None:
+    def write(self, record: bytearray) -> None:
         if len(self._unwritten) >= _CHUNK_BYTES:
             self.flush()
         self._unwritten += record
