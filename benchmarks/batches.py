@@ -80,6 +80,10 @@ def load_batch(
     return values, stamps
 
 
+def batch_at(workload: Workload, step: int) -> Batch:
+    return load_batch(workload, batch_indices(workload, step))
+
+
 def stack(samples: Sequence[tuple[np.ndarray, int]]) -> Batch:
     values, stamps = zip(*samples, strict=True)
     return np.stack(values), np.array(stamps, np.int64)

@@ -11,6 +11,7 @@ from tfmpload.samples.draws import rng, sample_info
 
 if TYPE_CHECKING:
     from tfmpload.keras.checkpoint.callback import CheckpointCallback
+    from tfmpload.keras.data import for_keras
     from tfmpload.keras.monitor.callback import Monitor
     from tfmpload.loader import Loader
     from tfmpload.order.samplers import Balanced, Blocks, Buckets, Weighted
@@ -45,6 +46,7 @@ __all__ = [
     "Weighted",
     "WorkerError",
     "class_folders",
+    "for_keras",
     "make_dataset",
     "preload",
     "random_flip",
@@ -60,6 +62,7 @@ _LAZY = {
     "Pack": "tfmpload.streams.pack",
     "Stream": "tfmpload.streams.stream",
     "Cached": "tfmpload.preloading.cached",
+    "for_keras": "tfmpload.keras.data",
     "make_dataset": "tfmpload.tf.dataset",
     "CheckpointCallback": "tfmpload.keras.checkpoint.callback",
     "Monitor": "tfmpload.keras.monitor.callback",

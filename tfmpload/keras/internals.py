@@ -8,18 +8,24 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
+from keras.src.trainers import data_adapters, epoch_iterator
+from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
 
+from tfmpload import effects
 from tfmpload.errors import Error
 
 Steps = Iterator[tuple[Any, ...]]  # Each starts with the number of the step in its epoch.
+
+DataAdapter: Any = data_adapter.DataAdapter
 
 CALLBACK_STATE = {
     keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_weights", "best_epoch"),
@@ -135,9 +141,24 @@ class Fit:
         if (steps := getattr(self._epochs(), "_epoch_iterator", None)) is not None:
             steps.close()
 
-    def first_batch(self) -> Any:
-        """As the model gets it, with the weights of `class_weight`."""
-        return next(iter(self._epochs().data_adapter.get_tf_dataset()))
+    @property
+    def adapter(self) -> Any:
+        """It gives batches as the model gets them, with the weights of `class_weight`."""
+        return self._epochs().data_adapter
+
+    def batches(self) -> Iterable[Any]:
+        """A new pass, as the backend's tensors."""
+        return self._epochs()._get_iterator()  # type: ignore[no-any-return]
+
+    def filter_batches(self, change: Callable[[Iterable[Any]], Iterable[Any]]) -> None:
+        reference, batches = self._epochs, type(self._epochs())._get_iterator
+        reference()._get_iterator = lambda: change(batches(reference()))
+
+    def hide_next_step(self) -> None:
+        """No callback hears of it."""
+        attributes = self._list.__dict__
+        for name in ("on_train_batch_begin", "on_train_batch_end"):
+            attributes[name] = lambda *_, name=name: attributes.pop(name)
 
     def stand_in_for_last_step(self, logs: dict[str, Any]) -> None:
         """An epoch takes its logs from its last step, which a resumed one may have behind it."""
@@ -148,6 +169,34 @@ class Fit:
             return model._get_metrics_result_or_logs(logs)
 
         vars(model)["_get_metrics_result_or_logs"] = once
+
+
+def adapt_with(adapter_for: Callable[..., Any], reset: Callable[..., None]) -> None:
+    """Wraps Keras's choice of an adapter for its data, and its reset after a look at that data.
+
+    It takes no plain iterable, applies no `class_weight` to an adapter that it is given, and copies
+    and reorders the batches of a `PyDataset`.
+    """
+    owners = (data_adapters, "get_data_adapter"), (epoch_iterator.EpochIterator, "reset")
+    for (owner, name), wrapper in zip(owners, (adapter_for, reset), strict=True):
+        if not effects.wrap(owner, name, wrapper):
+            raise Error(f"Keras {keras.__version__} has no {name}. Upgrade tfmpload.")
+
+
+def is_training_data() -> bool:
+    """Whether the adapter that is being made is that of `fit`'s own data."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name in ("fit", "evaluate", "predict"):
+            return frame.f_code.co_name == "fit" and "epoch_iterator" not in frame.f_locals
+    return False
+
+
+def in_super_batches(batches: Iterator[Any], count: int) -> Iterator[Any]:
+    return data_adapter_utils.super_batch_iterator(batches, count)  # type: ignore[no-any-return]
+
+
+def sample_weights(labels: Any, class_weight: Any) -> Any:
+    return data_adapter_utils.class_weight_to_sample_weights(labels, class_weight)
 
 
 def changed(how: str) -> Error:

@@ -12,12 +12,11 @@ import keras
 
 from tfmpload import checks
 from tfmpload.errors import StatusError
-from tfmpload.keras import internals
+from tfmpload.keras import backends, internals
 from tfmpload.keras.checkpoint import training_state
 from tfmpload.keras.checkpoint.archive import State
 from tfmpload.keras.checkpoint.course import Course
 from tfmpload.keras.checkpoint.folders import folder_at
-from tfmpload.keras.checkpoint.graphs import StepsByShape
 from tfmpload.keras.checkpoint.saver import Saver
 from tfmpload.keras.checkpoint.sigterm import HeldSigterm
 from tfmpload.keras.checkpoint.store import Store
@@ -36,8 +35,8 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     Args:
         directory: A folder for this run alone, or the URL of one. It is made if it is missing.
-        dataset: What `make_dataset` returned, or its `Loader`, or a list of these with the
-            training one first. `fit` may get it mapped, prefetched or repeated.
+        dataset: What `make_dataset` or `for_keras` returned, or its `Loader`, or a list of these
+            with the training one first. `fit` may get it mapped, prefetched or repeated.
         every_steps: Save after every so many steps.
         every_seconds: Save after the first step that ends this long after the last save.
         keep: How many of the newest checkpoints stay.
@@ -53,8 +52,6 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
         keep: int = 2,
     ) -> None:
         super().__init__()
-        if (backend := keras.backend.backend()) != "tensorflow":
-            raise ValueError(f"CheckpointCallback needs Keras's tensorflow backend, not {backend}.")
         self._store = Store(folder_at(directory), checks.integer("keep", keep, 1))
         self._loaders = _loaders(dataset)
         self._first_start = port_of(self._loaders[0]).bookmark()
@@ -74,8 +71,8 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 raise ValueError(
                     f"Only one callback can resume fit. Remove the other {type(other).__name__}."
                 )
-        # Under a strategy, `fit` has looked at a batch, and may have read a short epoch ahead.
-        has_looked = self.model.distribute_strategy.num_replicas_in_sync > 1
+        # A look at a batch may have read a short epoch ahead.
+        has_looked = backends.current().looks_at_a_batch(self.model)
         is_untrained = not self.model.optimizer or not self.model.optimizer.iterations.numpy()
         if has_looked and is_untrained and self._first_start.is_current:
             self._first_start.go_back()
@@ -89,6 +86,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, owner: CheckpointCallback, fit: internals.Fit) -> None:
         super().__init__()
         self._owner, self._fit, self._store = owner, fit, owner._store
+        self._backend = backends.current()
         self._course = Course(fit, owner._loaders)
         self._rows = port_of(owner._loaders[0]).batch_size
         validation = origin(fit.validation_data)
@@ -133,7 +131,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         self._total_steps += self._course.count_execution()
         self._step, self._logs = batch + 1, dict(logs or {})
         # Keras will end the epoch here, but a later run should finish it.
-        self._was_cut_short = self.model.stop_training
+        self._was_cut_short = self._fit.model.stop_training
         steps, seconds = self._owner._every_steps, self._owner._every_seconds
         if (
             self._sigterm.has_come
@@ -150,7 +148,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         if self._sigterm.has_come and (state := self._before_validation):
             self._save(lambda: state)
         if self._validation_rows:
-            StepsByShape.take_next_step(self.model, "test_function", self._validation_rows)
+            self._backend.before_step(self._fit.model, "test_function", self._validation_rows)
 
     def on_test_end(self, logs: Logs = None) -> None:
         self._course.count_validation()
@@ -199,10 +197,10 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
             if step[0] >= first:
                 old_logs = None
                 self._steps_begun += 1
-                StepsByShape.take_next_step(self.model, "train_function", self._rows)
+                self._backend.before_step(self._fit.model, "train_function", self._rows)
                 yield step
         if old_logs:
-            self._fit.stand_in_for_last_step(old_logs)
+            yield from self._backend.steps_for_no_step(self._fit, old_logs)
         if self._fit.validation_data is not None:  # It overwrites the metrics, or even weights.
             self._before_validation = self._state()
 
@@ -241,7 +239,9 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         before = self._course.read()
         try:
             self._course.assign(state["loaders"])
-            training_state.prepare_model(self.model, state, self._fit.first_batch)
+            training_state.prepare_model(
+                self.model, state, lambda: self._backend.first_batch(self._fit)
+            )
         except StatusError as error:
             self._course.assign(before)
             raise StatusError(
@@ -292,8 +292,8 @@ def _loaders(dataset: Any) -> list[Loader]:
         found = origin(each)
         if not found and not isinstance(each, Loader):
             raise TypeError(
-                "dataset must be what make_dataset returned, or a Loader, or a list of these, "
-                f"not {each!r:.80}."
+                "dataset must be what make_dataset returned, or for_keras, or a Loader, or a list "
+                f"of these, not {each!r:.80}."
             )
         loaders.append(found.loader if found else each)
     return loaders

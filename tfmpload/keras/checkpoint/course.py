@@ -8,6 +8,7 @@ from tfmpload.cursor import Bookmark
 from tfmpload.errors import StatusError
 from tfmpload.keras import internals
 from tfmpload.keras.checkpoint.archive import State
+from tfmpload.keras.data import KerasData
 from tfmpload.loader import Loader, port_of
 from tfmpload.status import Status
 from tfmpload.tf.origin import origin
@@ -133,8 +134,10 @@ def _checked_repeats(fit: internals.Fit, loader: Loader) -> float:
     if found is None or found.loader is not loader:
         raise StatusError(
             "fit doesn't read the dataset that CheckpointCallback was given, or not that alone. "
-            "Give both the result of one make_dataset call; in a list, it comes first."
+            "Give both the result of one make_dataset or for_keras call; in a list, it comes first."
         )
+    if isinstance(fit.data, KerasData) and fit.steps_per_epoch:
+        return math.inf
     if (repeats := found.repeats) is None:
         raise StatusError(
             f"The steps of fit no longer match the loader's batches, after "

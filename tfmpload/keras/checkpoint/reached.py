@@ -9,15 +9,17 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfmpload.keras import backends
 from tfmpload.script import files
 from tfmpload.script.kinds import Kinds
 from tfmpload.script.walk import ATOMS, LONG, Entries, Reach, attributes_of
 
 _MOST_VISITS = 2_000_000
 _SAMPLED = 1024
-_STATE = (keras.Variable, tf.Variable, keras.optimizers.Optimizer)
+_BACKEND = backends.current()
+_Optimizer = keras.optimizers.Optimizer
+_STATE = (keras.Variable, _Optimizer, *_BACKEND.variable_types)
 # They hold no state of the model's, and lead to much else.
 _DEAD_ENDS = (
     *_STATE,
@@ -25,20 +27,13 @@ _DEAD_ENDS = (
     keras.callbacks.Callback,
     keras.DTypePolicy,
     keras.InputSpec,
-    tf.Tensor,
-    tf.TensorShape,
-    tf.Graph,
-    tf.Operation,
-    tf.data.Dataset,
-    tf.data.Iterator,
-    tf.distribute.Strategy,
-    tf.distribute.DistributedDataset,
-    tf.types.experimental.ConcreteFunction,
+    *_BACKEND.dead_ends,
 )
 # What Keras itself keeps in a layer or model, and what it lists in `variables` anyway.
 _KERAS_OWN = re.compile(
     r"_(inbound_nodes|outbound_nodes|tracker|call_\w+|nodes\w*|operations_by_depth|self_\w+|losses)"
     r"|(train|test|predict)_function|history|stop_\w+|built|name"
+    r"|_jax_state\w*|_eval_epoch_iterator|_?torch_params|training"
 )
 
 
@@ -59,21 +54,23 @@ class Reached:
         kinds = Kinds()
         # An optimizer's variables go by its path, even if one of them has a shorter one.
         for value, path, _ in sorted(
-            reach.visits, key=lambda v: not isinstance(v.value, _STATE[2])
+            reach.visits, key=lambda v: not isinstance(v.value, _Optimizer)
         ):
-            if isinstance(value, keras.optimizers.Optimizer):
+            if isinstance(value, _Optimizer):
                 self.optimizers[path] = value
-            if isinstance(value, tf.Variable) and value.dtype == tf.string:
-                self.unsaved[path] = repr(value.numpy())
+            if (mark := _BACKEND.mark(value)) is not None:
+                self.unsaved[path] = mark
             elif isinstance(value, _STATE):
-                own = value.variables if isinstance(value, _STATE[2]) else [value]
-                if own := [each for each in own if id(each) not in seen]:
+                own = value.variables if isinstance(value, _Optimizer) else [value]
+                own = [each for each in own if id(each) not in seen]
+                seen.update(id(part) for each in own for part in (each, plain(each)))
+                own = [
+                    e if isinstance(e, keras.Variable) else _BACKEND.variable(e, path) for e in own
+                ]
+                if own := [each for each in own if each is not None]:
                     self.variables[path] = own
-                    seen.update(id(part) for each in own for part in (each, plain(each)))
-            elif isinstance(value, tf.lookup.experimental.MutableHashTable):
-                self.unsaved[path] = int(value.size())
-            elif isinstance(value, (tf.random.Generator, keras.random.SeedGenerator)):
-                continue  # Their state is a variable.
+            elif isinstance(value, keras.random.SeedGenerator):
+                continue  # Its state is a variable.
             elif found := kinds.of(value):
                 self.unsaved[path] = repr(found[1].state(found[0]))
             elif files.is_own(str(type(value).__module__)) or value is model:
@@ -83,15 +80,15 @@ class Reached:
 
 
 def plain(variable: Any) -> Any:
-    """The `tf.Variable` that it is or has."""
+    """The backend's own variable or tensor that it is or has."""
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 def _entries(value: Any) -> Entries | None:
     if issubclass(type(value), _DEAD_ENDS):
         return ()
-    if isinstance(value, tf.types.experimental.GenericFunction):
-        return [("function", getattr(value, "python_function", None))]
+    if (entries := _BACKEND.entries(value)) is not None:
+        return entries
     if isinstance(value, keras.Layer):
         return [pair for pair in attributes_of(value) if not _KERAS_OWN.fullmatch(pair[0])]
     # TensorFlow wraps a layer's dicts and tuples in proxies, which only `isinstance` sees through.

@@ -12,10 +12,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfmpload.errors import StatusError
-from tfmpload.keras import internals
+from tfmpload.keras import backends, internals
 from tfmpload.keras.checkpoint.archive import State
 from tfmpload.keras.checkpoint.reached import Reached, plain
 from tfmpload.script.notices import logger
@@ -34,6 +33,7 @@ def read_model(model: Any, reached: Reached) -> State:
         "metrics": _read(model, _metrics(model), model.metrics_variables),
         "reached": {path: _read(model, own, []) for path, own in _named(reached).items()},
         "global_seed": None if seed is None else seed.numpy(),
+        "backend_random": backends.current().random_state(),
     }
 
 
@@ -63,6 +63,8 @@ def assign_variables(model: Any, state: State) -> None:
             _assign(model, state["reached"][path], own)
     if state["global_seed"] is not None:
         internals.global_seed(create=True).assign(state["global_seed"])
+    if state.get("backend_random") is not None:
+        backends.current().set_random_state(state["backend_random"])
 
 
 def rates(model: Any) -> dict[str, float]:
@@ -181,12 +183,12 @@ def _assign(model: Any, entries: list[State], variables: Named) -> None:
 
 
 def _replicas(model: Any, variable: Any) -> tuple[Any, ...]:
-    return tuple(model.distribute_strategy.experimental_local_results(plain(variable)))
+    return backends.current().replicas(model, plain(variable))
 
 
 def _difference(entries: list[State], variables: Named) -> str | None:
     saved = [f"{e['name']} {np.shape(e['value'])} {e['value'].dtype}" for e in entries]
-    own = [f"{name} {tuple(each.shape)} {plain(each).dtype.name}" for name, each in variables]
+    own = [f"{name} {tuple(each.shape)} {_dtype(plain(each))}" for name, each in variables]
     for number, pair in enumerate(itertools.zip_longest(saved, own, fillvalue="missing")):
         if pair[0] != pair[1]:
             return (
@@ -196,21 +198,15 @@ def _difference(entries: list[State], variables: Named) -> str | None:
     return None
 
 
+def _dtype(variable: Any) -> str:
+    return str(getattr(variable.dtype, "name", variable.dtype)).removeprefix("torch.")
+
+
 def _build(model: Any, first_batch: Callable[[], Any]) -> None:
-    strategy = model.distribute_strategy
-    if strategy.num_replicas_in_sync > 1:  # `fit` has built it.
+    if backends.current().build(model, first_batch):
         return
-    if not model.run_eagerly:  # Tracing trains nothing, and suits any train_step.
-        step = tf.autograph.experimental.do_not_convert(
-            lambda batch: strategy.run(model.train_step, args=(batch,))
-        )
-        tf.function(step).get_concrete_function(first_batch())
-    elif type(model).train_step is keras.Model.train_step:
-        model.test_on_batch(*keras.utils.unpack_x_y_sample_weight(first_batch()))
-        if not model.optimizer.built:
-            model.optimizer.build(model.trainable_weights)
-    else:  # Only running it shows which variables it makes, so the step is taken back.
-        variables = [*_variables(model), *itertools.chain(*_named(reached_by(model)).values())]
-        before = _read(model, variables, [])
-        model.train_step(first_batch())
-        _assign(model, before, variables)
+    # Only running the step shows which variables it makes, so it is taken back.
+    variables = [*_variables(model), *itertools.chain(*_named(reached_by(model)).values())]
+    before = _read(model, variables, [])
+    model.train_step(first_batch())
+    _assign(model, before, variables)

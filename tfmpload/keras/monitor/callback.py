@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from tfmpload.errors import Error
-from tfmpload.keras import internals
+from tfmpload.keras import backends, internals
 from tfmpload.keras.epochs import check_epochs
 from tfmpload.keras.monitor.advice import advise
 from tfmpload.keras.monitor.record import Interval, Reading, Record, merged
-from tfmpload.keras.monitor.stopwatch import Stopwatch
 from tfmpload.loader import Loader
 from tfmpload.tf.origin import origin
 
@@ -38,17 +37,17 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
     If that is high, it says once what would help, and keeps the text as `advice`.
 
     Args:
-        dataset: What `make_dataset` returned, or its `Loader`. `fit` may get it transformed.
+        dataset: What `make_dataset` or `for_keras` returned, or its `Loader`. `fit` may get
+            a dataset transformed.
     """
 
     def __init__(self, dataset: Any) -> None:
         super().__init__()
-        if keras.backend.backend() != "tensorflow":
-            raise ValueError("Monitor needs Keras's tensorflow backend. Use loader.stats().")
         if not isinstance(dataset, Loader):
             if (found := origin(dataset)) is None:
                 raise TypeError(
-                    f"Monitor takes what make_dataset returned, or a Loader, not {dataset!r:.80}."
+                    "Monitor takes what make_dataset returned, or for_keras, or a Loader, "
+                    f"not {dataset!r:.80}."
                 )
             dataset = found.loader
         self.advice: str | None = None
@@ -70,8 +69,10 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
         super().set_model(model)
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        if self._stopwatch is None or self._stopwatch.model is not self.model:
+            self._stopwatch = backends.current().stopwatch(self.model)
         with contextlib.suppress(Error):  # In a loop of the user's own, the order is theirs.
-            fit = internals.Fit()
+            self._stopwatch.attach(fit := internals.Fit())
             if (found := origin(fit.data)) and found.loader is not self._loader():
                 raise ValueError(
                     "fit reads another dataset than the one that Monitor was given. Give both "
@@ -83,8 +84,6 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
                 check_epochs(fit, loader)
             # A callback sees only what those before it have added to the logs.
             fit.callbacks.sort(key=lambda each: not isinstance(each, Monitor))
-        if self._stopwatch is None or self._stopwatch.model is not self.model:
-            self._stopwatch = Stopwatch(self.model)
         self._record, self._last = Record(), None
         self._unjudged: Interval | None = None
         self._steps, self._has_traced = 0, False
@@ -98,8 +97,8 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
             self._read()
             self._epoch_start = time.perf_counter(), self._stopwatch.seconds
         left = (self.params.get("steps") or math.inf) - batch
-        self._steps += int(min(self.model.steps_per_execution, left))
-        _time_next_step(self.model, self._stopwatch)
+        self._steps += int(min(self._stopwatch.model.steps_per_execution, left))
+        self._stopwatch.time_next_step()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._has_traced = True
@@ -146,14 +145,3 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
             self.advice, self._unjudged = advise(self._unjudged), None
             if self.advice:
                 logging.getLogger("tfmpload").warning("%stfmpload: %s", prefix, self.advice)
-
-
-def _time_next_step(model: Any, stopwatch: Stopwatch) -> None:
-    """For one call only: Keras tells no callback when `fit` raises, so nothing could undo more."""
-    attributes, train = vars(model), model.train_function  # Keras's setattr is slow.
-
-    def once(iterator: Any) -> Any:
-        attributes["train_function"] = train
-        return train(stopwatch.timed(iterator))
-
-    attributes["train_function"] = once

@@ -28,7 +28,20 @@ class Stopwatch:
         in_graph = float(self._graph_seconds.numpy()) if self._is_in_graph else 0.0
         return self._eager_seconds + in_graph
 
-    def timed(self, iterator: Any) -> Any:
+    def attach(self, fit: object) -> None:
+        pass
+
+    def time_next_step(self) -> None:
+        """Only one: Keras tells no callback when `fit` raises, so nothing could undo more."""
+        attributes, train = vars(self.model), self.model.train_function  # Its setattr is slow.
+
+        def once(iterator: Any) -> Any:
+            attributes["train_function"] = train
+            return train(self._timed(iterator))
+
+        attributes["train_function"] = once
+
+    def _timed(self, iterator: Any) -> Any:
         if isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
             return _TimedIterator(iterator, self)
         return iterator
