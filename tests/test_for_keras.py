@@ -157,7 +157,8 @@ def test_it_resumes_on_several_devices_and_with_the_read_ahead(data, tmp_path, m
         "_get_iterator",
         lambda self: self._one_batch_ahead_iterator(batches(self)),
     )
-    assert len(devices := keras.distribution.list_devices()) == 2
+    devices = keras.distribution.list_devices()
+    assert len(devices) == 2
     with keras.distribution.DataParallel(devices=devices).scope():
         assert sweep(data, tmp_path, classifier(), growing) == 5
 
