@@ -147,4 +147,9 @@ def bad_sample(plan: FlowPlan, item: Item, epoch: int) -> BadSample:
     """For an item that could not be read."""
     name, index, epoch = plan.identify(item, OWN_EPOCH if plan.is_endless else epoch)
     error = item[DATA].to_error(f"Reading {name}", index, epoch)
+    if plan.flow.hosts_of_a_batch > 1:
+        error = error.with_note(
+            "Every host reads this part. If the others could, and this one goes on, their batches "
+            "and steps no longer match. For a fault that may pass, use retries."
+        )
     return BadSample.of((plan.seed, epoch, item[DRAW], index), error, item[DATA])

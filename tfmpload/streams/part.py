@@ -29,8 +29,6 @@ _NOT_ITEMS = (str, bytes, Mapping, set, frozenset, type(None))
 # An item's number, the JSON of the `state_dict` before it if there is one, and the item's digest.
 Mark = tuple[int, "str | None", int]
 
-_notices = Notices()
-
 
 class Shrunk(Exception):
     """The part ends before the item that is wanted."""
@@ -48,13 +46,14 @@ class OpenPart:
         read: Callable[[], Any],
         seeding: tuple[int, Item, int],
         generators: Generators | None,
+        notices: Notices,
         wanted: int,
         mark: Mark | None,
     ) -> None:
         self.number = 0  # Of the item that the iterator gives next.
         self.mark = mark
         self._read, self._seeding, self._generators = read, seeding, generators
-        self._wanted, self._looks = wanted, _MOST_LOOKS
+        self._wanted, self._looks, self._notices = wanted, _MOST_LOOKS, notices
         self._items: Iterator[Any] | None = None
         self._stateful: list[Any] = []
         self._next_mark = 0
@@ -106,7 +105,7 @@ class OpenPart:
                 if item_digest(first := next(items)) == self.mark[2]:
                     self.number, self._next_mark = self.mark[0], _after(self.mark[0])
                     return itertools.chain([first], items)
-            _notices.say(
+            self._notices.say(
                 "A part of the stream doesn't go on from where its state_dict() was taken, so it "
                 "is read again from its start. That is exact, but slower. Check load_state_dict()."
             )
@@ -150,7 +149,7 @@ class OpenPart:
             if len(text) <= MOST_STATE_CHARACTERS:
                 return text
         self._stateful = []
-        _notices.say(
+        self._notices.say(
             f"The stream's state_dict() is not JSON of at most {MOST_STATE_CHARACTERS} characters, "
             "so a resume reads the open parts again from their start. That is exact, but slower."
         )
@@ -162,7 +161,7 @@ class OpenPart:
             return
         digest, known = item_digest(item), self.mark
         if known is not None and known[0] == number and known[2] != digest:
-            _notices.say(
+            self._notices.say(
                 f"Part {self._seeding[1][PART]} of the stream now gives other items than before, "
                 "so a resume is not exact. read() must give the same items each time: shuffle "
                 "with the loader's shuffle=True, and draw from np.random or tfmpload.rng()."

@@ -21,6 +21,7 @@ from tfmpload.executor.protocol import ALL_ROWS, MESSAGE_SECONDS, Task, WorkerCo
 from tfmpload.order.items import Item
 from tfmpload.order.permutation import derive_key, permute
 from tfmpload.script.generators import Generators
+from tfmpload.script.notices import Notices
 from tfmpload.streams.part import BEHIND, END, Mark, OpenPart, Shrunk
 
 LARGE_BYTES = 1 << 15  # An item of this size goes through shared memory.
@@ -116,7 +117,8 @@ class Readers:
         generators: Generators | None,
         retries: int,
     ) -> None:
-        self._streams, self._generators, self._retries = streams, generators, retries
+        self.streams, self.generators, self.retries = streams, generators, retries
+        self.notices = Notices()
         self._open: dict[int, _Reader] = {}
 
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Block]]:
@@ -126,8 +128,7 @@ class Readers:
                 self._open.pop(lane, None)
         reader = self._open.pop(request.lane, None)
         if reader is None or reader.spot[:2] != request.spot[:2]:
-            parts, read = self._streams[request.route.source or 0]
-            reader = _Reader(request, parts, read, self._generators, self._retries)
+            reader = _Reader(request, self)
         result = reader.read(task, context)
         if reader.spot[0] < request.route.parts:
             self._open[request.lane] = reader
@@ -135,17 +136,11 @@ class Readers:
 
 
 class _Reader:
-    def __init__(
-        self,
-        request: Read,
-        parts: Sequence[Any],
-        read: Function,
-        generators: Generators | None,
-        retries: int,
-    ) -> None:
+    def __init__(self, request: Read, owner: Readers) -> None:
         self.spot, self._route = request.spot, request.route
-        self._parts, self._read, self._generators = parts, read, generators
-        self._retries, self._failures = retries, 0
+        self._parts, self._read = owner.streams[request.route.source or 0]
+        self._generators, self._notices = owner.generators, owner.notices
+        self._retries, self._failures = owner.retries, 0
         self._part: OpenPart | None = None
 
     def read(self, task: Task, context: WorkerContext) -> tuple[int, Block]:
@@ -198,6 +193,7 @@ class _Reader:
             lambda: read(parts[head[-1]]),
             (route.seed, info, route.random_epoch),
             self._generators,
+            self._notices,
             number,
             mark,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,12 +14,13 @@ Batches = Iterator[Any]
 
 
 class Stopwatch:
-    """Times `fit`'s calls for its next batch."""
+    """Times `fit`'s calls for its next batch. In any other loop it has no figure."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.seconds = model, 0.0
+        self.model, self.seconds = model, math.nan
 
     def attach(self, fit: internals.Fit) -> None:
+        self.seconds = 0.0
         fit.filter_batches(self._timed)
 
     def time_next_step(self) -> None:

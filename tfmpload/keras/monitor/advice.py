@@ -13,7 +13,7 @@ _MOST_THREADS = 64
 
 def advise(seen: Interval) -> str | None:
     """None if the model hardly waits."""
-    if seen.input_wait < _HIGH_WAIT:
+    if seen.input_wait < _HIGH_WAIT or math.isnan(seen.input_wait):
         return None
     return f"The model waits for data {seen.input_wait:.0%} of the time. {_remedy(seen)}"
 
