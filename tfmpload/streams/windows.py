@@ -183,9 +183,11 @@ class StreamFeed:
             return {number: _with_key(place, epoch, key) for number, place in before.items()}
 
         draws = np.array([item[DRAW] for item in items], np.uint64)
-        keys = (hashed(derive_key(self._flow.seed, "window"), draws) >> np.uint64(11)).astype(int)
+        keys = (hashed(derive_key(self._flow.seed, "window"), draws) >> np.uint64(11)).astype(
+            np.int64
+        )
         order = np.argsort(keys, kind="stable")
-        order = order[keys[order] >= np.array(floors, int)[order]]
+        order = order[keys[order] >= np.array(floors, np.int64)[order]]
         left = [items[row] for row in order[::-1].tolist()]
         del items  # An item's memory is free again once it has been loaded.
         for key in keys[order].tolist():
