@@ -36,7 +36,7 @@ class Torch(Backend):
         device = keras.ops.convert_to_tensor(0).device
         if device.type != "cuda" or not may_read_ahead:
             return map(_converted, batches)
-        stream, steps = torch.cuda.Stream(device), torch.cuda.current_stream(device)  # type: ignore[no-untyped-call]
+        stream, steps = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
         def copied(batch: Any) -> Any:
             with keras.device(str(device)), torch.cuda.stream(stream):
@@ -64,7 +64,7 @@ class Torch(Backend):
         return [float(part.sum()) for part in parts if torch.is_tensor(part)]
 
     def random_state(self) -> Any:
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         return [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
 
     def set_random_state(self, state: Any) -> None:
