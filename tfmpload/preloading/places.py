@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import time
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator
@@ -65,24 +66,26 @@ class InMemory:
 
     def _new_file(self) -> int:
         effects.fill_standard_descriptors()
-        return nameless_file(self.name)
+        # Its name tells its age. Inode numbers don't, as each CPU hands out its own.
+        return nameless_file(f"{self.name}-{time.monotonic_ns():020}")
 
     def _hold(self, descriptor: int) -> None:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
 
     def _hold_oldest(self, pids: Iterable[Any]) -> bool:
-        for inode, path in sorted(self._copies(pids)):
+        for name, path in sorted(self._copies(pids)):
             with contextlib.suppress(OSError):  # That process has ended since.
                 self._hold(os.open(path, os.O_RDONLY))
-                if os.fstat(self._descriptor).st_ino == inode:
+                if os.readlink(f"/proc/self/fd/{self._descriptor}") == name:
                     return True
         return False
 
-    def _copies(self, pids: Iterable[Any]) -> Iterator[tuple[int, str]]:
+    def _copies(self, pids: Iterable[Any]) -> Iterator[tuple[str, str]]:
         for pid in pids:
             with contextlib.suppress(OSError):  # It has ended, or is another user's.
                 for entry in list(os.scandir(f"/proc/{pid}/fd")):
                     with contextlib.suppress(OSError):
-                        if self.name in os.readlink(entry) and entry.stat().st_uid == os.geteuid():
-                            yield entry.stat().st_ino, entry.path
+                        name = os.readlink(entry)
+                        if self.name in name and entry.stat().st_uid == os.geteuid():
+                            yield name, entry.path
