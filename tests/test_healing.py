@@ -410,9 +410,9 @@ def test_the_buffer_is_bounded_in_bytes(make_loader, monkeypatch, log):
 
     loader = make_loader(range(400), load, batch_size=4, capacity=50)
     assert loader.get_batch().nbytes == 100 << 20
-    wait_until(lambda: len(log.lines()) >= 12)
+    wait_until(lambda: len(set(log.lines())) >= 12)
     wait_until(lambda: is_idle(loader))
-    assert len(log.lines()) == 12
+    assert set(log.numbers()) == set(range(12))  # Workers may load one again, to compare it.
 
 
 @pytest.mark.parametrize("options", [{}, {"collate": np.stack}, {"num_workers": 0}])

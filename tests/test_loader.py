@@ -221,9 +221,9 @@ def test_one_pool_serves_all_epochs_and_loads_across_their_boundary(make_loader,
 def test_no_more_than_capacity_is_loaded_ahead(make_loader, log):
     loader = make_loader(range(1000), lambda i: log.add(i) or i, batch_size=5, capacity=3)
     loader.get_batch()
-    wait_until(lambda: len(log.lines()) >= 20)
+    wait_until(lambda: len(set(log.lines())) >= 20)
     loader.close()
-    assert sorted(log.numbers()) == list(range(20))
+    assert set(log.numbers()) == set(range(20))
 
 
 def test_workers_share_the_rows_of_the_first_batch(make_loader, log):
