@@ -1,12 +1,16 @@
 """Helpers for tests of bare loaders. Workers import this module, so it stays light."""
 
 import contextlib
+import dataclasses
+import json
 import os
 import time
 from pathlib import Path
 
 import numpy as np
 import psutil
+
+import tfmpload
 
 
 def leaves(batch):
@@ -59,6 +63,27 @@ def is_idle(loader):
 
 def noisy(item):
     return item, np.random.rand(3)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Scene:
+    image: np.ndarray
+    boxes: np.ndarray
+    name: str
+
+
+def scene(item):
+    boxes = np.full((item % 4, 4), item, np.float32)
+    return Scene(np.full((5, 6, 3), item % 256, np.uint8), boxes, f"n{item}")
+
+
+def scaled(item):
+    return item * tfmpload.sample_info().params.get("scale", 1)
+
+
+def saved(loader):
+    """Its status, as it comes back from a file."""
+    return json.loads(json.dumps(loader.get_status()))
 
 
 def worker_processes(parent=None):

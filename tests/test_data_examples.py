@@ -1,6 +1,7 @@
-"""The examples for images, videos and texts learn, and read files as people save them."""
+"""The examples for each kind of data learn, and read files as people save them."""
 
 import json
+import re
 import runpy
 
 import numpy as np
@@ -24,12 +25,20 @@ def texts():
         ("image_folder.py", "200 images of circle, cross"),
         ("video_clips.py", "First batch: {'falling': 4, 'rolling': 4}"),
         ("text_shards.py", "Tokens: (None, None)"),
+        ("detection.py", "Boxes: RaggedTensorSpec (None, None, 4)"),
         ("albumentations_mixup.py", "The same weights: True"),
     ],
 )
 def test_example_learns(run_script, script, line):
     result = run_script(EXAMPLES / script)
     assert line in result.stdout.splitlines()
+    assert printed_accuracy(result) >= 0.9
+
+
+def test_mining_learns_from_ever_fewer_examples(run_script):
+    result = run_script(EXAMPLES / "hard_examples.py")
+    counts = list(map(int, re.findall(r"has (\d+) samples", result.stdout)))
+    assert len(counts) == 8 and counts[0] == 1437 > 2 * counts[-1]
     assert printed_accuracy(result) >= 0.9
 
 

@@ -6,6 +6,7 @@ import time
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 
 import tfmpload
 from tfmpload import CheckpointCallback, Stream, for_keras
@@ -59,6 +60,14 @@ def test_fit_takes_the_right_steps(data, execution):
         assert training.loader.epoch >= epoch if options else training.loader.epoch == epoch
 
 
+def test_a_sparse_matrix_is_predicted_as_its_dense_form(make_loader):
+    matrix = scipy.sparse.random(10, 6, 0.4, "csr", np.float32, 0)
+    inputs = keras.Input((6,), sparse=BACKEND != "torch")
+    model = keras.Model(inputs, keras.layers.Dense(1)(inputs))
+    found = model.predict(for_keras(make_loader(matrix, batch_size=5, num_workers=0)), verbose=0)
+    assert np.allclose(found, matrix @ model.get_weights()[0], atol=1e-6)
+
+
 def test_predict_keeps_the_order_and_class_weight_counts(data):
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
     model.set_weights([np.ones((1, 1))])
@@ -95,6 +104,48 @@ class Crasher(keras.callbacks.Callback):
     def on_test_begin(self, logs=None):
         if self.steps:
             raise Crash
+
+
+class Steering(keras.callbacks.Callback):
+    """The weights decide how long an epoch is, and what `load` adds."""
+
+    count = None
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.count = 4 + 4 * epoch + int(abs(self.model.get_weights()[0][0, 0]) * 1e6) % 2 * 2
+        self.loader.set_params({"shift": epoch})
+
+    def order(self, epoch):
+        return np.random.permutation(20)[: self.count or 2]
+
+
+@pytest.mark.parametrize("steps", [None, 3])
+def test_a_steered_fit_resumes_after_every_step(data, tmp_path, steps):
+    def load(item):
+        return np.float32(np.arange(6) + tfmpload.sample_info().params.get("shift", 9)), item % 3
+
+    def fit(name, *callbacks):
+        steering = Steering()
+        training = data(range(20), load, sampler=steering.order, batch_size=2)
+        steering.loader = training.loader
+        checkpoint = CheckpointCallback(tmp_path / name, training, every_steps=1)
+        options = {"epochs": 2, "steps_per_epoch": steps, "verbose": 0}
+        model.fit(training, callbacks=[steering, *callbacks, checkpoint], **options)
+        return training.loader.get_status(), [each.tobytes() for each in model.get_weights()]
+
+    model = classifier(keras.layers.Identity())
+    model.optimizer.build(model.trainable_variables)
+    start = [(each, each.numpy()) for each in model.variables + model.optimizer.variables]
+    expected = fit("unbroken")
+    assert expected[0]["step"] in ((6, 7, 8) if steps is None else (6,))
+    for variable, value in start:
+        variable.assign(value)
+    for crashes in itertools.count():
+        try:
+            assert fit("broken", Crasher()) == expected and crashes >= 5
+            break
+        except Crash:
+            assert crashes < 9
 
 
 def sweep(data, folder, model, source=range(10), **options):

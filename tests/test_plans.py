@@ -1,5 +1,7 @@
 """Nothing between a plan and the consumer looks inside a position, or needs a length."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -62,7 +64,8 @@ def test_a_plan_without_a_length_is_read_mended_and_resumed(num_workers):
     options, policy = LoadOptions(range(1000), load), ErrorPolicy(on_error="replace")
     workers = WorkerOptions(num_workers)
     prefetcher = Prefetcher(BatchJob(options, policy), workers, 2)
-    reader = Reader(Lengthening(), prefetcher, options, policy, workers, lambda place: place)
+    codec = SimpleNamespace(encode=lambda place, ids: {"place": place})
+    reader = Reader(Lengthening(), prefetcher, options, policy, workers, codec)
 
     def one_pass():
         groups = reader.one_pass(reader.bookmark())
@@ -73,7 +76,7 @@ def test_a_plan_without_a_length_is_read_mended_and_resumed(num_workers):
         for length in (100, 102, 104):
             assert one_pass() == [0 if item == 41 else item for item in range(length)]
         lagging.advance(50 + 30)
-        assert lagging.status() == Place(reader.plan, Token(1, 30), 1)
+        assert lagging.status()["place"] == Place(reader.plan, Token(1, 30), 1)
         lagging.go_back()
         assert one_pass() == list(range(60, 102))
         assert [error.epoch for error in reader.cursor.errors] == [0, 1, 2]

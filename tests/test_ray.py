@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+import scipy.sparse
 import support
 from ray.cluster_utils import Cluster
 from support import as_bytes, first_time, noisy, wait_until
@@ -86,6 +87,21 @@ class TestBothBackends:
         for batch in kept:
             assert batch["image"].flags.writeable and batch["rest"][1].flags.writeable
         assert all(batch["image"].ctypes.data % 64 == 0 for batch in kept)
+
+    def test_ragged_and_sparse_samples_follow_a_sampler_and_its_params(self, on_backend):
+        def load(item):
+            words = scipy.sparse.csr_array(([1.0], ([0], [item])), (1, 9))
+            return [0.5, 1][: item % 3], words, tfmpload.sample_info().params["scale"] * item
+
+        options = {"batch_size": 2, "collate": tfmpload.Ragged()}
+        loader = on_backend(range(9), load, sampler=lambda epoch: [1, 2, 3, 6, epoch], **options)
+        for epoch in range(2):
+            loader.set_params({"scale": epoch + 1})
+            lists, words, scaled = zip(*loader, strict=True)
+            assert [each.values.tolist() for each in lists[:2]] == [[0.5, 0.5, 1], []]
+            assert {each.values.dtype.name for each in lists} == {"float32"}
+            assert scipy.sparse.vstack(words).indices.tolist() == [1, 2, 3, 6, epoch]
+            assert scaled[0].tolist() == [epoch + 1, 2 * epoch + 2]
 
     def test_a_mixed_and_packed_stream_is_the_same_though_a_reader_dies(self, on_backend, tmp_path):
         def read(part):

@@ -136,7 +136,8 @@ def test_a_sample_that_does_not_fit_is_named(make_loader, num_workers, odd, valu
 @pytest.mark.parametrize(
     ("usual", "odd", "words"),
     [
-        (1, 0.5, "dtype float32; the others have int64"),
+        (np.int64(1), 0.5, "dtype float32; the others have int64"),
+        (0.5, np.int64(1), "dtype int64; the others have float32"),
         (1, 2**63, "int64 can't hold"),
         (1, 2**70, "int64 can't hold"),
         ([1, 1], [-1, 2**63], "int64 can't hold"),
@@ -216,7 +217,7 @@ def test_a_mixed_list_keeps_its_values_or_is_refused(make_loader, values, expect
 
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_good_samples_are_never_replaced_by_an_odd_first_one(make_loader, batch_size):
-    loader = make_loader([0, *[0.5] * 7], batch_size=batch_size, on_error="replace")
+    loader = make_loader([True, *[0.5] * 7], batch_size=batch_size, on_error="replace")
     with pytest.raises(tfmpload.SampleError, match="can't tell which are the bad ones"):
         list(loader)
 

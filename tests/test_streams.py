@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import as_bytes
+from support import as_bytes, saved
 
 import tfmpload
 from tfmpload import Loader, Mix, Pack, Stream
@@ -41,10 +41,6 @@ def items_of(batches):
 
 def first(loader, count):
     return [loader.get_batch() for _ in range(count)]
-
-
-def saved(loader):
-    return json.loads(json.dumps(loader.get_status()))
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tfmpload.preloading.preload import preload
     from tfmpload.samples.augment import random_flip
     from tfmpload.samples.pad import Pad
+    from tfmpload.samples.ragged import Ragged
     from tfmpload.sources.folders import class_folders
     from tfmpload.streams.mix import Mix
     from tfmpload.streams.pack import Pack
@@ -39,6 +40,7 @@ __all__ = [
     "Pack",
     "Pad",
     "Pool",
+    "Ragged",
     "SampleError",
     "SampleTimeout",
     "StatusError",
@@ -71,6 +73,7 @@ _LAZY = {
     "Buckets": "tfmpload.order.samplers",
     "Weighted": "tfmpload.order.samplers",
     "Pad": "tfmpload.samples.pad",
+    "Ragged": "tfmpload.samples.ragged",
     "random_flip": "tfmpload.samples.augment",
     "class_folders": "tfmpload.sources.folders",
     "Pool": "tfmpload.pool",

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from tfmpload.batching.group import Group
 from tfmpload.cursor import Bookmark, DeliveryCounter
 from tfmpload.order.plan import Plan
+from tfmpload.order.steered import SteeredPlan
 from tfmpload.reader import Reader
 from tfmpload.samples.spec import Spec
+from tfmpload.steering.params import Params
 
 
 class Delivery(NamedTuple):
@@ -58,6 +60,15 @@ class Port:
         """Whether the user's code runs in this process, on its global generators."""
         return self._reader.prefetcher.executor.borrows_generators
 
+    @property
+    def is_steered(self) -> bool:
+        """Whether a sampler of the user's own decides the order."""
+        return isinstance(self._plan, SteeredPlan)
+
+    @property
+    def params(self) -> Params:
+        return self._reader.params
+
     def say(self, text: str) -> None:
         """Logs a warning, once for this loader."""
         self._reader.notices.say(text)
@@ -95,6 +106,13 @@ class Port:
                     "starts with None, or with batch_size if drop_remainder=True."
                 )
         self._reader.prefetcher.expect(spec, is_declared=True)
+
+    def has_begun_epoch_after(self, mark: Bookmark) -> bool:
+        """Whether the reader has run ahead of the mark into an epoch that it has not begun."""
+        leg = mark.leg
+        if not mark.is_current or leg.read <= mark.count:
+            return False
+        return not mark.batch_idx or leg.plan.epoch_of(leg.position(leg.read - 1)) > mark.epoch
 
     def start_workers(self) -> None:
         """They load nothing yet, because a restore may follow."""

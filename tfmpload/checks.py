@@ -2,11 +2,48 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
+import sys
+import warnings
+import weakref
 from typing import Any
 
 import numpy as np
+
+_in_use = weakref.WeakValueDictionary[int, Any]()
+
+
+class Settled:
+    """An object whose arguments count only as they were when it was made, or first used.
+
+    An assignment to one of their names is warned of from then on.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _in_use.get(id(self)) is self and (remedy := self._remedy(name)):
+            kind = type(self).__name__
+            warnings.warn(f"Assigning to {kind}.{name} has no effect. {remedy}", stacklevel=2)
+        super().__setattr__(name, value)
+
+    def _remedy(self, name: str) -> str | None:
+        if name not in inspect.signature(type(self)).parameters:
+            return None
+        return "Make a new loader with the new value, and go on there with set_status()."
+
+
+def settle(*values: Any) -> None:
+    """A user's subclass is left alone: it may well read its own attributes."""
+    for value in values:
+        if isinstance(value, Settled) and type(value).__module__.startswith("tfmpload."):
+            _in_use[id(value)] = value
+
+
+def is_a(value: Any, module: str, kind: str) -> bool:
+    """Without importing the library. A user's own module may have the same name."""
+    found = getattr(sys.modules.get(module), kind, None)
+    return isinstance(found, type) and isinstance(value, found)
 
 
 def integer(name: str, value: Any, minimum: int) -> int:

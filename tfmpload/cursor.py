@@ -96,6 +96,11 @@ class Bookmark:
     def status(self) -> Status:
         return self._cursor.encode(self.leg.place(self.count))
 
+    def undo_look(self) -> None:
+        """`go_back`, after batches that were only looked at. A sampler is asked anew."""
+        plan, position, bad_samples = self.leg.place(self.count)
+        self.leg, self.count = self._cursor.seek(Place(*plan.unasked(position), bad_samples)), 0
+
     def go_back(self) -> None:
         """The loader's next pass will start here."""
         self.leg, self.count = self._cursor.seek(self.leg.place(self.count)), 0

@@ -6,21 +6,30 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from tfmpload import options
+from tfmpload import checks, options
 from tfmpload.adapter import Port
 from tfmpload.batching.group import Group
 from tfmpload.cursor import Bookmark
 from tfmpload.errors import SampleError
-from tfmpload.order.sampler import Sampler
+from tfmpload.order.sampler import OwnOrder, Sampler
 from tfmpload.order.sized import SizedPlan
 from tfmpload.stats import worker_figures
 from tfmpload.status import Place, Status
+from tfmpload.steering.params import as_text
+from tfmpload.steering.sampler import OwnSampler
 from tfmpload.streams.mix import Mix
 from tfmpload.streams.pack import Pack
 from tfmpload.streams.stream import Stream
 
+_FOR_ORDER = "Pass sampler=function, which takes the epoch and returns its indices."
+_FOR_LOAD = "To change what load does, call set_params(), and read sample_info().params there."
+_REMEDIES = {
+    **dict.fromkeys(("sampler", "batch_sampler", "shuffle"), _FOR_ORDER),
+    **dict.fromkeys(("load", "params", "transform"), _FOR_LOAD),
+}
 
-class Loader:
+
+class Loader(checks.Settled):
     """Yields batches of NumPy arrays, loaded by `load(source[i])` in worker processes.
 
     The batches depend only on the source, the seed, the epoch and the position, never on the
@@ -34,13 +43,14 @@ class Loader:
         batch_size: Samples in a batch, for this shard. None: each item is already a batch.
         load_batches: `load` gets the list of a batch's items, and returns the whole batch.
         collate: Makes a batch from a list of samples, in the worker. None stacks them.
-            `Pack` joins them into rows.
+            `Pad` and `Ragged` take different sizes, and `Pack` joins them into rows.
         setup: Called once in each worker, before its first sample.
         shuffle: A new order in each epoch.
         seed: Fixes the order and all random draws. None takes one from `numpy.random`.
         same_each_epoch: Every epoch repeats the first one's order and draws.
         drop_remainder: Leave out the last, short batch.
-        sampler: `Balanced`, `Weighted`, `Buckets` or `Blocks`: it decides the order.
+        sampler: Decides the order: `Balanced`, `Weighted`, `Buckets` or `Blocks`, a function that
+            takes the epoch and returns its indices or batches of them, a torch sampler, or a list.
         shard: `(index, count)`: this host's part of each global batch.
         num_workers: None fits the count to the machine and the job. 0 loads in the caller.
         threads_per_worker: Samples loaded at once in each worker, for code that waits. For an
@@ -66,7 +76,7 @@ class Loader:
         seed: int | None = None,
         same_each_epoch: bool = False,
         drop_remainder: bool = False,
-        sampler: Sampler | None = None,
+        sampler: Sampler | OwnOrder | None = None,
         shard: tuple[int, int] | None = None,
         num_workers: int | None = None,
         threads_per_worker: int = 1,
@@ -91,16 +101,23 @@ class Loader:
             drop_remainder,
             shard,
         )
-        self._reader, self._codec = options.reader_for(
+        self._reader = options.reader_for(
             loading, collate, order, policy, workers, adopts_seed=seed is None
         )
         self._cursor = self._reader.cursor
         self._own_mark: Bookmark | None = None  # That of `get_batch`.
+        self._begins_pass = True
         weakref.finalize(self, self._reader.close).atexit = False
+        checks.settle(self)
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        if (steps := self._reader.plan.steps) is None or self._reader.plan.is_endless:
+        order, plan = self._order, self._reader.plan
+        if isinstance(sampler := order.sampler, OwnSampler):
+            size = order.batch_size * order.shard_count
+            if (steps := sampler.steps(size, drop_remainder=order.drop_remainder)) is None:
+                raise TypeError("This loader has no len(): its sampler decides that in each epoch.")
+        elif (steps := plan.steps) is None or plan.is_endless:
             raise TypeError(
                 "This loader has no len(): its source is a stream or has no end, or it packs."
             )
@@ -139,7 +156,11 @@ class Loader:
         while True:
             if (mark := self._own_mark) is None or not mark.is_current:
                 mark = self._own_mark = self._reader.bookmark()
+                self._begins_pass = True
+            if self._begins_pass:
+                self._reader.take_up_params(mark)
             if (group := self._reader.read(mark)) is not None:
+                self._begins_pass = group.ends_epoch
                 if group.ends_epoch:
                     self._cursor.end_epoch(mark)
                 return group.first()
@@ -177,16 +198,30 @@ class Loader:
         plan, position, _ = self._cursor.place()
         self._cursor.seek(Place(plan, plan.next_epoch(position)))
 
+    def set_params(self, params: Mapping[str, Any]) -> None:
+        """JSON values for `load`, as `sample_info().params`, from the next pass on."""
+        text, (plan, position, _) = as_text(params), self._cursor.place()
+        if (
+            plan.is_endless
+            and self._cursor.leg.read
+            and text != self._reader.params.at(plan, position)
+        ):
+            self._reader.notices.say(
+                "set_params holds from the next pass on, and a pass over an endless loader has no "
+                "end, also in fit. To have passes, use Mix([source], length=...)."
+            )
+        self._reader.params.set(text)
+
     def get_status(self, ids: bool = False) -> Status:
         """The consumer's position, as a small dict for `json.dumps`. `ids` adds `data_ids`."""
-        return self._codec.encode(self._cursor.place(), ids=ids)
+        return self._reader.statuses.encode(self._cursor.place(), ids=ids)
 
     def set_status(self, status: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from a status. One that doesn't fit raises `StatusError`, and changes nothing.
 
         An endless stream or `Mix` also takes the list of all hosts' statuses.
         """
-        self._cursor.seek(self._codec.decode(status, self._cursor.place()))
+        self._cursor.seek(self._reader.statuses.decode(status, self._cursor.place()))
 
     def state_dict(self) -> Status:
         """`get_status`, under the name that other loaders use."""
@@ -219,6 +254,9 @@ class Loader:
 
     def __reduce__(self) -> Any:
         raise TypeError("A Loader can't be pickled or copied. Save its get_status() instead.")
+
+    def _remedy(self, name: str) -> str | None:
+        return _REMEDIES.get(name) or super()._remedy(name)
 
     def _one_pass(self) -> Iterator[Any]:
         """As a method, this keeps the loader alive for as long as the iterator."""

@@ -15,10 +15,13 @@ from tfmpload.executor import backends, functions
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
 from tfmpload.order.sized import ENDLESS, Order, SizedPlan
+from tfmpload.order.steered import SteeredPlan
 from tfmpload.reader import Reader
 from tfmpload.sources.columns import as_source
 from tfmpload.sources.pydataset import Batches, is_sequence
 from tfmpload.status import MOST_SEED_BITS, StatusCodec
+from tfmpload.steering.sampler import OwnSampler
+from tfmpload.steering.status import SteeredCodec
 from tfmpload.streams.assembly import assembled, flow_of
 from tfmpload.streams.mix import Mix
 from tfmpload.streams.pack import Pack
@@ -92,12 +95,7 @@ def sampler(sampler: Any, shuffle: Any) -> Sampler:
     shuffles = checks.flag("shuffle", shuffle)
     if sampler is None:
         return Shuffled() if shuffles else InOrder()
-    if not isinstance(sampler, Sampler):
-        raise TypeError(
-            f"sampler must be Balanced, Weighted, Buckets or Blocks, not {sampler!r:.80}. "
-            "For an order of your own, reorder the source."
-        )
-    return sampler
+    return sampler if isinstance(sampler, Sampler) else OwnSampler(sampler)
 
 
 class Arrangement(NamedTuple):
@@ -125,7 +123,8 @@ def arrangement(
     drops = checks.flag("drop_remainder", drop_remainder)
     index, count = _shard(shard)
     if seed is None:
-        if count > 1 and not isinstance(sampler, InOrder):
+        is_fixed = isinstance(sampler, InOrder) or getattr(sampler, "is_list", False)
+        if count > 1 and not is_fixed:
             raise ValueError(
                 "Shards in a random order need an explicit seed, the same on every host: "
                 "with different ones they would overlap."
@@ -144,27 +143,32 @@ def reader_for(
     workers: WorkerOptions,
     *,
     adopts_seed: bool,
-) -> tuple[Reader, StatusCodec | FlowCodec]:
+) -> Reader:
     source, pack = loading.source, collate if isinstance(collate, Pack) else None
-    codec: StatusCodec | FlowCodec
+    checks.settle(collate)
     if pack is not None or isinstance(source, (Stream, Mix)):
         flow = flow_of(source, pack, **order._asdict())
         if adopts_seed and flow.streams and flow.hosts_of_a_batch > 1:
             flow = dataclasses.replace(flow, seed=0)  # All hosts must read the same items.
         plan, prefetcher = assembled(flow, pack, loading, policy, workers)
         codec = FlowCodec(flow, adopts_seed=adopts_seed)
-        return Reader(plan, prefetcher, loading, policy, workers, codec.encode), codec
-    sized = _sized_plan(len(source), order)
+        return Reader(plan, prefetcher, loading, policy, workers, codec)
+    sized = _sized_plan(len(source), order, loading)
     is_whole = loading.load_batches or loading.items_are_batches
     needs_batch_size = order.sampler.depends_on_batch_size or is_whole
-    codec = StatusCodec(source, adopts_seed=adopts_seed, needs_batch_size=needs_batch_size)
-    batches = Prefetcher(BatchJob(loading, policy), workers, order.batch_size)
-    return Reader(sized, batches, loading, policy, workers, codec.encode), codec
+    kind = SteeredCodec if isinstance(sized, SteeredPlan) else StatusCodec
+    sized_codec = kind(source, adopts_seed=adopts_seed, needs_batch_size=needs_batch_size)
+    job = BatchJob(dataclasses.replace(loading, source=loading.to_read(source)), policy)
+    batches = Prefetcher(job, workers, order.batch_size)
+    return Reader(sized, batches, loading, policy, workers, sized_codec)
 
 
-def _sized_plan(length: int, order: Arrangement) -> SizedPlan:
+def _sized_plan(length: int, order: Arrangement, loading: LoadOptions) -> SizedPlan | SteeredPlan:
     if length == ENDLESS and not isinstance(order.sampler, InOrder):
         raise ValueError("An endless PyDataset can't be shuffled or sampled. It does that itself.")
+    if isinstance(order.sampler, OwnSampler):
+        order.sampler.fit_to(length, allows_batches=not loading.items_are_batches)
+        return SteeredPlan(Order(length, *order), order.sampler.draw)
     order.sampler.check(length)
     if not (plan := SizedPlan(Order(length, *order))).steps:
         raise ValueError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tfmpload.batching.group import Group
@@ -11,12 +11,15 @@ from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.cursor import Bookmark, Cursor
 from tfmpload.errors import Error
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.order.plan import Plan
+from tfmpload.order.plan import Plan, Position
 from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
 from tfmpload.stats import Meter
-from tfmpload.status import Place, Status
+from tfmpload.status import StatusCodec
+from tfmpload.statuses import Statuses
+from tfmpload.steering.params import Params
 from tfmpload.streams.packing import Packing
+from tfmpload.streams.status import FlowCodec
 
 
 class Reader:
@@ -29,17 +32,18 @@ class Reader:
         options: LoadOptions,
         policy: ErrorPolicy,
         workers: WorkerOptions,
-        encode: Callable[[Place], Status],
+        codec: StatusCodec | FlowCodec,
     ) -> None:
         self.options, self.policy, self.workers = options, policy, workers
-        self.prefetcher = prefetcher
+        self.prefetcher, self.params = prefetcher, Params()
+        self.statuses = Statuses(codec, self.params, prefetcher.checker)
 
         def on_move(undelivered: int) -> None:
             # How far a group has run ahead is a matter of timing, and must decide nothing.
             prefetcher.checker.count(-undelivered * plan.batch_size)
             prefetcher.executor.nudge()
 
-        self.cursor = Cursor(plan, policy.max_errors, encode, on_move)
+        self.cursor = Cursor(plan, policy.max_errors, self.statuses.encode, on_move)
         self.meter, self.notices = Meter(), Notices()
         self._closings = 0
 
@@ -54,6 +58,7 @@ class Reader:
         """The rest of the mark's epoch. A seek ends it. `most` is as for `read`."""
         closings = self._closings
         self.prefetcher.begin_pass()
+        self.take_up_params(mark)
         # After a restore, a look at the first batch may be a look at the epoch's last. So the
         # epoch then ends only when the reader comes back for more.
         may_be_a_look = mark.batch_idx > 0
@@ -67,6 +72,10 @@ class Reader:
             yield group
             del group  # Its slot may be needed for the next one.
             may_be_a_look = False
+
+    def take_up_params(self, mark: Bookmark) -> None:
+        """For the pass that begins at the mark."""
+        self.prefetcher.use_params(self.params.begin_pass(mark.leg.plan, mark.position))
 
     def read(
         self, mark: Bookmark, most: int | None = None, closings: int | None = None
@@ -92,7 +101,7 @@ class Reader:
     def start(self, *, loads: bool = True) -> None:
         """Starts the workers, and has them load from where the next pass begins."""
         if self.prefetcher.executor.buffer is None or self.cursor.is_at_start:
-            self.prefetcher.start(self.plan, self.bookmark().position, loads=loads)
+            self.prefetcher.start(self.plan, self._ahead_of_a_pass(), loads=loads)
 
     def close(self) -> None:
         self._closings += 1
@@ -103,7 +112,7 @@ class Reader:
 
         As under Keras, a size is None if it differs in a `PyDataset`'s batch 0 or 1.
         """
-        position = self.bookmark().position
+        position = self._ahead_of_a_pass()
         spec = self.prefetcher.first_spec(self.plan, position)
         if isinstance(self.prefetcher, Packing) or not self.prefetcher.hooks:
             return spec
@@ -114,6 +123,13 @@ class Reader:
             ):
                 spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
         return spec
+
+    def _ahead_of_a_pass(self) -> Position:
+        """Where the next pass begins. What is loaded for it early has its params."""
+        position = self.bookmark().position
+        if self.prefetcher.executor.buffer is None or not self.cursor.leg.read:
+            self.prefetcher.use_params(self.params.of_next_pass(self.plan, position))
+        return position
 
 
 def _common_sizes(shape: Any, other: Any) -> Any:

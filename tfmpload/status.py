@@ -70,15 +70,7 @@ class StatusCodec:
     def encode(self, place: Place, *, ids: bool = False) -> Status:
         plan, position = cast(SizedPlan, place.plan), place.position
         epoch = plan.epoch_of(position)
-        status: Status = {
-            "format": FORMAT,
-            "epoch": epoch,
-            "batch_idx": plan.batch_idx(position),
-            "samples": plan.samples_before(position),
-            "bad_samples": place.bad_samples,
-            **self._identity(plan.order),
-            "content": self._content,
-        }
+        status = self._common(place, plan.order, plan.samples_before(position))
         if ids and plan.is_endless:
             raise TypeError("An endless PyDataset has no data_ids: its batches come in order.")
         if ids or plan.is_given(epoch):
@@ -87,19 +79,11 @@ class StatusCodec:
 
     def decode(self, status: Any, current: Place) -> Place:
         """Raises StatusError if it is damaged, or is not about the batches of `current`."""
-        if isinstance(status, Mapping) and "data_ids" in status and _BARE_KEYS.issuperset(status):
+        if is_bare(status):
             return self._decode_bare(status, current)
-        found = check_format(status, FORMAT)
         known = cast(SizedPlan, current.plan)
-        order, seed = known.order, count_in(status, "seed", maximum=2**MOST_SEED_BITS - 1)
-        if self._adopts_seed:
-            order = dataclasses.replace(order, seed=seed)
-        stride = count_in(status, "global_batch_size", 1)
-        self._check_identity(status, order)
-        epoch, samples = (
-            count_in(status, "epoch", 0, self._most_epochs),
-            count_in(status, "samples"),
-        )
+        order, epoch = self._checked(status, known.order)
+        stride, samples = count_in(status, "global_batch_size", 1), count_in(status, "samples")
         plan = _plan_for(order, known, epoch, status)
         if samples > plan.total(epoch):
             raise damaged("samples", samples, f"at most the epoch's {plan.total(epoch)}")
@@ -111,8 +95,7 @@ class StatusCodec:
             raise damaged("batch_idx", batch_idx, expected)
         if (bad_samples := count_in(status, "bad_samples")) > plan.total(epoch):
             raise damaged("bad_samples", bad_samples, f"at most the epoch's {plan.total(epoch)}")
-        if found > 1:
-            check_content(field_of(status, "content"), self._content, self._notices)
+        self._check_content(status)
         return _place(plan, epoch, samples, bad_samples)
 
     def _decode_bare(self, status: Mapping[str, Any], current: Place) -> Place:
@@ -127,11 +110,33 @@ class StatusCodec:
         offset = min(batch_idx * plan.order.global_batch_size, plan.total(epoch))
         return _place(plan, epoch, offset, 0)
 
-    def _check_identity(self, status: Mapping[str, Any], order: Order) -> None:
+    def _common(self, place: Place, order: Order, samples: int) -> Status:
+        return {
+            "format": FORMAT,
+            "epoch": place.plan.epoch_of(place.position),
+            "batch_idx": place.plan.batch_idx(place.position),
+            "samples": samples,
+            "bad_samples": place.bad_samples,
+            **self._identity(order),
+            "content": self._content,
+        }
+
+    def _checked(self, status: Any, order: Order) -> tuple[Order, int]:
+        """The order with the status's seed where that is taken over, and the epoch."""
+        check_format(status, FORMAT)
+        seed = count_in(status, "seed", maximum=2**MOST_SEED_BITS - 1)
+        if self._adopts_seed:
+            order = dataclasses.replace(order, seed=seed)
+        count_in(status, "global_batch_size", 1)
         identity = self._identity(order)
         if not self._needs_batch_size:
             del identity["global_batch_size"]
         check_identity(status, identity)
+        return order, count_in(status, "epoch", 0, self._most_epochs)
+
+    def _check_content(self, status: Mapping[str, Any]) -> None:
+        if status["format"] > 1:
+            check_content(field_of(status, "content"), self._content, self._notices)
 
     def _identity(self, order: Order) -> Status:
         return {
@@ -148,8 +153,13 @@ class StatusCodec:
         return names_digest(self._source)
 
 
-def check_format(status: Any, own: int) -> int:
-    """Returns the status's format, if a loader that writes format `own` can read it."""
+def is_bare(status: Any) -> bool:
+    """Whether it is an order and a place in it, written by hand."""
+    return isinstance(status, Mapping) and "data_ids" in status and _BARE_KEYS.issuperset(status)
+
+
+def check_format(status: Any, own: int) -> None:
+    """Raises unless a loader that writes format `own` can read the status."""
     if not isinstance(status, Mapping):
         raise StatusError(
             f"A status is a dict from get_status(), not {_shown(status)}. "
@@ -165,7 +175,6 @@ def check_format(status: Any, own: int) -> int:
             f"The status was saved {'with' if found == FLOW_FORMAT else 'without'} a stream, a Mix "
             "or Pack, and this loader is of the other kind. Make the loader as it was then."
         )
-    return found
 
 
 def check_identity(status: Mapping[str, Any], identity: Status) -> None:
@@ -202,28 +211,28 @@ def _plan_for(order: Order, current: SizedPlan, epoch: int, status: Mapping[str,
     plan = current if current.order == order and current.given is None else SizedPlan(order)
     if "data_ids" not in status:
         return plan
-    ids = _ids(status["data_ids"], plan)
-    if len(ids) == plan.epoch_length and np.array_equal(ids, plan.indices(epoch, 0, len(ids))):
-        return plan
-    return SizedPlan(order, (epoch, ids))
-
-
-def _ids(given: Any, plan: SizedPlan) -> Indices:
-    try:
-        ids = np.array(given)
-    except (TypeError, ValueError, OverflowError):
-        ids = np.array(None)
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise damaged("data_ids", given, "a list of integers")
+    ids = ids_in(status, "data_ids", order.length)
     if len(ids) > plan.epoch_length:
         raise StatusError(
             f"The status has {len(ids)} data_ids, and an epoch of this loader only "
             f"{plan.epoch_length} samples."
         )
-    if (outside := ids[(ids < 0) | (ids >= plan.order.length)]).size:
+    if len(ids) == plan.epoch_length and np.array_equal(ids, plan.indices(epoch, 0, len(ids))):
+        return plan
+    return SizedPlan(order, (epoch, ids))
+
+
+def ids_in(status: Mapping[str, Any], key: str, length: int) -> Indices:
+    given = field_of(status, key)
+    try:
+        ids = np.array(given)
+    except (TypeError, ValueError, OverflowError):
+        ids = np.array(None)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise damaged(key, given, "a list of integers")
+    if (outside := ids[(ids < 0) | (ids >= length)]).size:
         raise StatusError(
-            f"The status has {outside[0]} in its data_ids, and the source only "
-            f"{plan.order.length} items."
+            f"The status has {outside[0]} in its {key}, and the source only {length} items."
         )
     return ids.astype(np.int64)
 

@@ -17,6 +17,7 @@ from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.samples.arrays import Array, Unfit
 from tfmpload.samples.draws import draws_for
+from tfmpload.samples.precedents import followed
 from tfmpload.samples.spec import Spec, flatten
 from tfmpload.script.generators import Generators
 from tfmpload.sources.columns import SHRUNK, shortest_length
@@ -51,7 +52,7 @@ class Attempts(NamedTuple):
         """
         source, load, modules, getpid = self.source, self.load, sys.modules, os.getpid
         request, begin, task_id, pid = task.body, context.begin, task.id, context.pid
-        generators, draws = self.generators, draws_for(request.seed, "sample")
+        generators, draws = self.generators, draws_for(request.seed, "sample", request.params)
         rows = generators.entering(draws, part.draw_offset, part.rows, part.indices, request.epoch)
         for row, index in rows:
             if not begin(task_id, row) and not to_the_end:
@@ -85,7 +86,7 @@ class Attempts(NamedTuple):
 
         def attempt() -> Outcome:
             context.begin(task.id, row)
-            draws = draws_for(request.seed, "batch")
+            draws = draws_for(request.seed, "batch", request.params)
             self.generators.enter(draws, number, part.indices, request.epoch)
             try:
                 batch = combine(list(samples))
@@ -133,7 +134,7 @@ def flattened(
     value: Any, request: Request, context: WorkerContext, item: Any, *, is_batch: bool = False
 ) -> tuple[Spec, list[Array]] | Failure:
     try:
-        return flatten(value, request.declared, is_batch=is_batch)
+        return followed(*flatten(value, request.declared, is_batch=is_batch), request.precedents)
     except Unfit as unfit:
         return Failure(str(unfit)).about(item)
     except Exception as error:

@@ -12,6 +12,7 @@ from tfmpload.batching.request import Loaded, Part, Piece, Request
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.samples.arrays import Array, Unfit, aligned_copy
+from tfmpload.samples.mismatch import difference, unlike_the_others
 from tfmpload.samples.spec import Spec, array_bytes
 from tfmpload.samples.writer import write_cell
 
@@ -69,11 +70,19 @@ def _samples(
 def _failing_alone(
     attempts: Attempts, task: Task, context: WorkerContext, part: Part, outcomes: list[Outcome]
 ) -> list[tuple[int, Failure]]:
+    request: Request = task.body
     failures = []
     for (row, _, item), index in zip(outcomes, part.indices, strict=True):
         batch = attempts.combined(task, context, part._replace(indices=[index]), row, [item])
         if type(batch) is Failure:
             failures.append((row, batch.about(item)))
+        elif request.expected is not None and not isinstance(batch, Unfit):
+            flat = flattened(batch, request, context, item, is_batch=True)
+            found = not isinstance(flat, Failure) and difference(
+                flat[0].tree, request.expected.tree
+            )
+            if found and found.aspect == "dtype":
+                failures.append((row, Failure(unlike_the_others(found)).about(item)))
     # If several all fail, it is not about the items.
     return [] if len(failures) == len(outcomes) > 1 else failures
 

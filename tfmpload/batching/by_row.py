@@ -10,6 +10,7 @@ from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.samples.arrays import Array
 from tfmpload.samples.mismatch import difference
+from tfmpload.samples.precedents import gives_way
 from tfmpload.samples.spec import Spec
 from tfmpload.samples.writer import quick_writer, write_leaves
 
@@ -18,12 +19,13 @@ class _Rows:
     """Arrays that samples of one spec are written into."""
 
     def __init__(
-        self, spec: Spec, arrays: list[Array], declared: Spec | None, *, is_shared: bool
+        self, spec: Spec, arrays: list[Array], request: Request, *, is_shared: bool
     ) -> None:
         self.spec, self.arrays, self._is_shared = spec, arrays, is_shared
         self.rows: list[int] = []  # For a piece: which row each of its lines stands for.
-        # The writer gives Python's numbers this spec's dtypes, so those must be the declared ones.
-        if declared is None or difference(spec.tree, declared.tree) is None:
+        # The writer gives Python's numbers this spec's dtypes, so those must be the final ones.
+        is_declared = request.declared is None or not difference(spec.tree, request.declared.tree)
+        if is_declared and not gives_way(spec, request.precedents):
             self.write = quick_writer(spec, arrays, is_shared=is_shared)
         else:
             self.write = lambda sample, line: False
@@ -42,7 +44,7 @@ def load_rows(
     request: Request = task.body
     slot = None
     if request.layout is not None:
-        slot = _Rows(request.layout.spec, arrays, request.declared, is_shared=not context.in_caller)
+        slot = _Rows(request.layout.spec, arrays, request, is_shared=not context.in_caller)
     texts = [(leaf, array) for leaf, array in enumerate(arrays) if array.dtype.hasobject]
     for part in request.parts(task.rows):
         done, loaded = _load_part(attempts, task, context, part, slot, memory)
@@ -90,7 +92,7 @@ def _load_part(
             if 2 * spec.nbytes(request.size) > memory:
                 return done, Loaded(too_large=spec.nbytes(request.size))
             arrays = spec.empty(len(part.rows) - done + 1)
-            loose[spec] = _Rows(spec, arrays, request.declared, is_shared=False)
+            loose[spec] = _Rows(spec, arrays, request, is_shared=False)
         latest = loose[spec]
         latest.put(values, len(latest.rows))
         latest.rows.append(row)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from tfmpload.samples.mismatch import difference, unlike_the_others
+from tfmpload.samples.precedents import Precedents, gives_way, set_by
 from tfmpload.samples.spec import Shapes, Spec
 
 _MOST_VERDICTS = 4096
@@ -20,12 +21,14 @@ class Checker:
         expected: What every batch must be like. A shape or a size of None allows any.
         declared: What a sample must be like, or a batch if it is made whole, by the user's
             `output_signature`. The dispatcher reads this one.
+        precedents: Those of the first batch, or of a status. The dispatcher reads them too.
     """
 
     def __init__(self, *, is_rowwise: bool) -> None:
         self.first: Spec | None = None
         self.expected: Spec | None = None
         self.declared: Spec | None = None
+        self.precedents: Precedents = {}
         self._is_rowwise = is_rowwise
         self._unit: Spec | None = None  # `expected`, for a sample if batches are made by row.
         self._verdicts: dict[tuple[Spec, Shapes | None], str | None] = {}
@@ -37,12 +40,22 @@ class Checker:
             unit = batch.with_shapes([shape and shape[1:] for shape in batch.shapes])
         self._verdicts = {}
         self.expected, self._unit, self.declared = batch, unit, unit if is_declared else None
+        if is_declared:
+            self.precedents = {} if self._is_rowwise else set_by(batch)
 
     def adopt(self, batch: Spec) -> None:
         """The first batch fixes the structure and the dtypes. Shapes may go on changing."""
         if self.expected is None:
             self.expect(batch.with_shapes([None] * len(batch.leaves)))
         self.first = self.first or batch
+
+    def unsettled(self, groups: list[Rows]) -> list[Rows]:
+        """Those groups of one batch that a precedent may change. The first batch sets these."""
+        if self.first is None and self.declared is None:
+            for spec, _ in groups:
+                own = set_by(spec.batched(1) if self._is_rowwise else spec)
+                self.precedents = own | self.precedents
+        return [group for group in groups if gives_way(group[0], self.precedents)]
 
     def count(self, fitting: int, misfits: int = 0) -> bool:
         """Counts samples, and tells whether those that don't fit are still the odd ones out.

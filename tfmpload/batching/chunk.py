@@ -20,7 +20,9 @@ from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import ALL_ROWS, Slot, Task
 from tfmpload.executor.work import Allocate, Work, task_ids
 from tfmpload.order.plan import Plan, Span
-from tfmpload.samples.arrays import Array, aligned_copy, unpinned
+from tfmpload.samples.arrays import Array, Origin, aligned_copy, unpinned
+from tfmpload.samples.draws import NO_PARAMS
+from tfmpload.samples.precedents import gives_way
 from tfmpload.samples.spec import Shapes
 
 # The states of a row. A pending one is waiting or running, and a left-out one is not needed.
@@ -35,6 +37,7 @@ class Shared(NamedTuple):
     checker: Checker
     forecast: Forecast
     probes: Probes
+    params: str = NO_PARAMS
 
 
 class Chunk(Work):
@@ -52,7 +55,7 @@ class Chunk(Work):
         self.position = span.position  # Of the next batch to be taken.
         self._next = 0  # That batch's number.
         self._counted = 0  # The batches whose samples the checker has counted.
-        self._options, _, self._checker, self._forecast, self._probes = shared
+        self._options, _, self._checker, self._forecast, self._probes, self._params = shared
         self._states = bytearray(self.size)
         self._bad = BadSamples(shared.options.source, shared.policy.on_error, plan, span)
         self._slot: Slot | None = None
@@ -60,6 +63,7 @@ class Chunk(Work):
         self._tables: list[Array] = []
         self._shapes: list[Shapes] = []  # Of each batch's arrays in the slot.
         self._pieces: dict[int, list[Piece]] = {}  # By batch.
+        self._settled = -1  # The latest batch whose rows have been held to the precedents.
         self._singly: frozenset[int] = frozenset()
 
     @property
@@ -102,7 +106,10 @@ class Chunk(Work):
             self._slot and self._slot.address,
             self._layout,
             self._checker.declared,
+            self._checker.precedents,
+            self._params,
             self._singly,
+            self._checker.expected if self._singly and self._options.collate else None,
             self._probes.offer(len(rows)),
         )
         in_place = self._slot is not None and self._forecast.has_little_text(span.size)
@@ -147,10 +154,11 @@ class Chunk(Work):
     def check(self, most: int) -> int:
         """How many batches, up to `most`, can be taken as a group. The next one must be ready.
 
-        Samples that don't fit are found here. Returns 0 if their stand-ins must be loaded first.
+        Samples that don't fit are found here. Returns 0 if some rows must be loaded first.
         """
         if not (count := self._count_regular(most)):
-            self._reject_misfits()
+            if not self._reload_unsettled():
+                self._reject_misfits()
             return int(self.is_ready)
         self._count(self._next + count, count * self.span.size)
         return count
@@ -255,7 +263,7 @@ class Chunk(Work):
     def _count_regular(self, most: int) -> int:
         """The next batches that lie wholly in the slot, fit, and have had no bad sample."""
         layout, checker, first = self._layout, self._checker, self._next
-        if layout is None or checker.first is None:
+        if layout is None or checker.first is None or gives_way(layout.spec, checker.precedents):
             return 0
         states = self._states[first * self.stride : (first + most) * self.stride]
         count = (len(states) - len(states.lstrip(bytes([_IN_SLOT])))) // self.stride
@@ -275,6 +283,30 @@ class Chunk(Work):
             return True
         return self._checker.count(fitting, misfits)
 
+    def _reload_unsettled(self) -> bool:
+        """Rows that were loaded before the precedents were known may have another form now."""
+        batch = self._next
+        unsettled = self._checker.unsettled(self._groups()) if self._settled < batch else []
+        self._settled, specs = batch, [spec for spec, _ in unsettled]
+        self._pieces[batch] = [p for p in self._pieces.get(batch, []) if p.spec not in specs]
+        for _, rows in unsettled:
+            self._load_again(rows)
+        return bool(unsettled)
+
+    def _load_again(self, rows: list[int]) -> None:
+        self._set_state(sorted(rows), _PENDING)
+        self.requeue(rows)
+
+    def _groups(self) -> list[Rows]:
+        """The loaded rows of the next batch, by spec."""
+        batch, fatal = self._next, self._bad.fatal.get(self._next)
+        groups: list[Rows] = [(piece.spec, piece.rows) for piece in self._pieces.get(batch, [])]
+        if self._layout is not None:
+            groups.append((self._layout.spec, self._rows_in(batch, _IN_SLOT)))
+        # Which rows after a fatal one have been loaded is a matter of timing.
+        end = fatal.row if fatal and self._checker.first is not None else self.size
+        return [(spec, own) for spec, rows in groups if (own := [r for r in rows if r < end])]
+
     def _reject_misfits(self) -> None:
         batch = self._next
         fitting, misfits = self._check_rows() if self.divisible else self._check_batch()
@@ -284,15 +316,9 @@ class Chunk(Work):
 
     def _check_rows(self) -> tuple[int, dict[int, str]]:
         """How many rows of the next batch fit, and the objections to the others."""
-        batch, fatal = self._next, self._bad.fatal.get(self._next)
-        pieces = self._pieces.get(batch, [])
-        groups: list[Rows] = [(piece.spec, piece.rows) for piece in pieces]
-        if self._layout is not None:
-            groups.append((self._layout.spec, self._rows_in(batch, _IN_SLOT)))
-        # Which rows after a fatal one have been loaded is a matter of timing.
-        end = fatal.row if fatal and self._checker.first is not None else self.size
-        groups = [(spec, own) for spec, rows in groups if (own := [r for r in rows if r < end])]
-        objections = self._checker.misfits(groups, self.span.size, has_failed=bool(fatal))
+        batch, groups = self._next, self._groups()
+        has_failed, pieces = batch in self._bad.fatal, self._pieces.get(batch, [])
+        objections = self._checker.misfits(groups, self.span.size, has_failed=has_failed)
         self._pieces[batch] = [piece for piece in pieces if piece.spec not in objections]
         misfits = {row: objections[s] for s, rows in groups if s in objections for row in rows}
         return sum(len(rows) for _, rows in groups) - len(misfits), misfits
@@ -302,7 +328,7 @@ class Chunk(Work):
         batch = self._next
         if batch in self._bad.fatal or not self.size:
             return 0, {}
-        if batch in self._pieces:
+        if self._pieces.get(batch):
             [(spec, rows, arrays)] = self._pieces[batch]
             shapes = tuple([array.shape for array in arrays])
         else:
@@ -318,7 +344,13 @@ class Chunk(Work):
         self._pieces.pop(batch, None)
         if len(rows) == 1:
             return 0, {rows[0]: objection}
-        self._bad.add(ALL_ROWS - batch, Failure(objection))
+        is_from_python = any(leaf.origin is Origin.PYTHON for leaf in spec.leaves)
+        # `Pad` makes floats of all whole numbers beside one float, which may be the odd one.
+        if self._options.collate and batch not in self._singly and is_from_python:
+            self._singly |= {batch}
+            self._load_again(rows)
+        else:
+            self._bad.add(ALL_ROWS - batch, Failure(objection))
         return 0, {}
 
     def _from_slot(self, count: int, can_share: bool) -> list[Array]:
@@ -338,7 +370,7 @@ class Chunk(Work):
         if not size:
             return [
                 np.zeros(shape and (0, *(each or 0 for each in shape[1:])), dtype)
-                for dtype, shape in first.leaves
+                for dtype, shape, _ in first.leaves
             ]
         pieces = self._pieces.get(batch, [])
         if self._rows_in(batch, _IN_SLOT):

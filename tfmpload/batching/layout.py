@@ -39,7 +39,7 @@ class SlotLayout(NamedTuple):
     def tables(self, memory: Array) -> list[Array]:
         """Text can't live in shared memory. Each process has its own table for it."""
         tables, offset = [], 0
-        for (dtype, _), cell in zip(self.spec.leaves, self.cells, strict=True):
+        for (dtype, _, _), cell in zip(self.spec.leaves, self.cells, strict=True):
             if dtype.hasobject:
                 tables.append(np.full((self.batches, cell), b"" if dtype == TEXT else None, dtype))
             else:

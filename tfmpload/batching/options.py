@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfmpload.executor.functions import Function, InFile
+from tfmpload.samples.pad import Pad
+from tfmpload.samples.ragged import Ragged
 from tfmpload.sources.gather import Gatherer
+from tfmpload.sources.tables import as_samples
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class LoadOptions:
         """The user's code and data, by the names of their arguments."""
         parts = {name: getattr(self, name) for name in ("source", "load", "collate", "setup")}
         return {name: part for name, part in parts.items() if part is not None} | {**self.reads}
+
+    def to_read(self, source: Any) -> Any:
+        """A sized source as the workers are to have it. The user's code gets items as they are."""
+        is_collated_here = self.collate is None or type(self.collate) in (Pad, Ragged)
+        return as_samples(source) if self.load is None and is_collated_here else source
 
     def gatherer(self) -> Gatherer | None:
         return Gatherer.of(self.source) if self.is_rowwise and self.load is None else None

@@ -73,6 +73,8 @@ class Prefetcher:
         `gives_up` says so, which it is asked at first and after each `nudge` of the executor.
         """
         with self._reading():
+            if not gives_up():
+                plan.prepare(position)
             if (buffer := self._open(plan, position, gives_up)) is None:
                 return None
             self._most, group = most, None
@@ -94,6 +96,15 @@ class Prefetcher:
         """Has the next batch come from the `PyDataset` as it is now."""
         self._shipped_version = None
 
+    def use_params(self, params: str) -> bool:
+        """True if they are new. What has been loaded with others is then thrown away."""
+        if params == self._shared.params:
+            return False
+        with self._reading():
+            self._shared, self._is_intact = self._shared._replace(params=params), False
+            self._probes.forget()
+        return True
+
     def start(self, plan: Plan, position: Position, *, loads: bool = True) -> None:
         """Starts the workers, and unless told otherwise has them load ahead from here."""
         lock = self._reading()
@@ -101,7 +112,7 @@ class Prefetcher:
             return
         try:
             if (buffer := self._open(plan, position, _never)) is not None:
-                if loads:
+                if loads and plan.is_known(position):
                     self._refill(buffer, self._front(buffer, plan, position))
                 self._is_intact = True
         finally:
@@ -114,7 +125,11 @@ class Prefetcher:
         """The spec of the first batch. This loads no other, and keeps that one for `take`."""
         with self._reading():
             if self.checker.first is None and (buffer := self._open(plan, position, _never)):
-                self._learn(buffer, plan, position, _never, loads_ahead=False)
+                if not plan.is_known(position):
+                    self._learn_aside(buffer, plan, position)
+                if self.checker.first is None:
+                    plan.prepare(position)
+                    self._learn(buffer, plan, position, _never, loads_ahead=False)
                 self._is_intact = True
         assert self.checker.first is not None
         return self.checker.first
@@ -220,6 +235,12 @@ class Prefetcher:
             buffer.remove(chunk)
         return True
 
+    def _learn_aside(self, buffer: Buffer, plan: Plan, position: Position) -> None:
+        """From the plan's example, unless none of that loads: the sampler may leave it out."""
+        buffer.rearrange([chunk := Chunk(self._shared, plan, plan.example(position))])
+        self._checked(buffer, chunk, _never, 1)
+        buffer.rearrange([])
+
     def _checked(self, buffer: Buffer, chunk: Chunk, gives_up: GivesUp, most: int) -> int:
         """Waits until batches can be taken from the front chunk. Returns how many, or 0."""
         while self.executor.wait(buffer, chunk, gives_up):
@@ -276,7 +297,8 @@ class Prefetcher:
 
     def _span_after(self, last: Chunk, most: int) -> Span | None:
         """None if that isn't known yet."""
-        return last.plan.span(last.plan.advance(last.position, last.left), most)
+        position = last.plan.advance(last.position, last.left)
+        return last.plan.span(position, most) if last.plan.is_known(position) else None
 
     def _planned(self, plan: Plan, position: Position, batches: int, length: int) -> list[Chunk]:
         chunks = []

@@ -85,7 +85,7 @@ class Prober:
     def _check(self, probe: Probe, task: Task, context: WorkerContext) -> None:
         """On the heartbeat it stands as the task's first row, so a hang is noticed as any other."""
         attempts, row, samples = self._attempts, task.rows[0], []
-        request: Request = task.body._replace(epoch=probe.epoch)
+        request: Request = task.body._replace(epoch=probe.epoch, precedents={})
         task = task._replace(body=request)
         reporting.mute(True)
         for place, index in enumerate(probe.indices):
@@ -97,7 +97,8 @@ class Prober:
         if attempts.combine is not None:
             part = Part(0, [row], probe.indices, probe.first_draw)
             value = attempts.combined(task, context, part, row, samples)
-        if isinstance(flat := flattened(value, request, context, None), Failure):
+        flat = flattened(value, request, context, None, is_batch=attempts.combine is not None)
+        if isinstance(flat, Failure):
             return
         digest = hashlib.blake2b()
         for array in flat[1]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tfmpload.batching.layout import SlotLayout
 from tfmpload.executor.failure import Failure
 from tfmpload.samples.arrays import Array
+from tfmpload.samples.precedents import Precedents
 from tfmpload.samples.spec import Shapes, Spec
 
 
@@ -43,7 +44,10 @@ class Request(NamedTuple):
     address: Any  # Of the slot, if there is a `layout`.
     layout: SlotLayout | None
     declared: Spec | None  # From `output_signature`.
-    singly: frozenset[int]  # With `load_batches`: batches in which to try each item alone first.
+    precedents: Precedents
+    params: str  # As JSON.
+    singly: frozenset[int]  # Batches of which each item is first to be tried alone,
+    expected: Spec | None  # and held to these dtypes.
     probe: Probe | None
 
     def parts(self, rows: list[int]) -> Iterator[Part]:

@@ -62,7 +62,7 @@ class _Adapter(internals.DataAdapter):  # type: ignore[misc]
                 return
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
-        batches = self.get_numpy_iterator()
+        batches = internals.for_jax(self.get_numpy_iterator())
         return internals.in_super_batches(batches, super_batch) if super_batch else batches
 
     def get_torch_dataloader(self) -> Iterator[Any]:
@@ -101,5 +101,5 @@ def _reset(original: Callable[[Any], None], epochs: Any) -> None:
     original(epochs)
     if isinstance(adapter := epochs.data_adapter, _Adapter) and adapter.start is not None:
         if adapter.has_read and adapter.start.is_current:
-            adapter.start.go_back()
+            adapter.start.undo_look()
         adapter.start = None

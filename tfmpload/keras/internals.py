@@ -191,6 +191,11 @@ def is_training_data() -> bool:
     return False
 
 
+def for_jax(batches: Iterator[Any]) -> Iterator[Any]:
+    """Sparse arrays become JAX's. Others stay as they are."""
+    return data_adapter_utils.get_jax_iterator(batches)  # type: ignore[no-any-return]
+
+
 def in_super_batches(batches: Iterator[Any], count: int) -> Iterator[Any]:
     return data_adapter_utils.super_batch_iterator(batches, count)  # type: ignore[no-any-return]
 

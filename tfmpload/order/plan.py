@@ -75,6 +75,17 @@ class Plan(ABC):
     def stand_in(self, span: Span, row: int, bad: Collection[Any]) -> Any:
         """Another index for the row, but none of the `bad` ones tried there; or else None."""
 
+    def is_known(self, position: Position) -> bool:
+        """False while the batch there must not be planned, because the trainer may yet steer it."""
+        return True
+
+    def prepare(self, position: Position) -> None:  # noqa: B027
+        """The consumer is asking for the batch there, so it is known from now on."""
+
+    def unasked(self, position: Position) -> tuple[Plan, Position]:
+        """The same place, as if the batch there had not been asked for."""
+        return self, position
+
     def identify(self, index: Any, epoch: int) -> Identity:
         return Identity(f"sample {index}", index, epoch)
 

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+from tfmpload.checks import Settled
 from tfmpload.order.permutation import Indices, permute
 
 EpochOrder = Callable[[Indices], Indices]
+OwnOrder = Callable[[int], Iterable[Any]] | Iterable[Any]  # What a user may pass for a sampler.
 
 
-class Sampler(ABC):
+class Sampler(Settled, ABC):
     """Maps positions in an epoch to indices in the source, as a pure function of a key.
 
     `length` is always the source's, and `batch_size` the global one, over all shards.
     """
 
     depends_on_batch_size = False
+    is_slow = False  # Whether `epoch_order` takes long enough to be called ahead.
 
-    def check(self, length: int) -> None:  # noqa: B027
+    def check(self, length: int) -> None:
         """Raises ValueError if the sampler doesn't fit a source of this length."""
 
     def epoch_length(self, length: int, batch_size: int) -> int:
@@ -35,6 +39,12 @@ class Sampler(ABC):
     def peers(self, index: int, length: int) -> Sequence[int] | Indices:
         """The samples that may stand in for a bad one."""
         return range(length)
+
+    def _remedy(self, name: str) -> str | None:
+        return super()._remedy(name) and (
+            "For an order that changes during training, pass sampler=function, which takes the "
+            "epoch and returns its indices."
+        )
 
 
 class InOrder(Sampler):

@@ -24,6 +24,7 @@ _LENGTH_BITS = 28
 _NOISE_BITS = 30
 _SIMILAR_WITHIN = 16  # Lengths count as similar if they differ by less than one part in so many.
 _FEWEST_PEERS = 8
+_MANY = 100_000  # Sorting so many takes some 20 ms.
 
 
 class Balanced(Sampler):
@@ -43,6 +44,7 @@ class Balanced(Sampler):
         self._sizes = np.bincount(self._classes)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._fingerprint = _fingerprint("balanced", self._classes)
+        checks.settle(self)
 
     def check(self, length: int) -> None:
         _check_count("Balanced", "labels", len(self._classes), length)
@@ -91,6 +93,7 @@ class Weighted(Sampler):
         self._ends = np.cumsum(shares)
         self._drawable = np.flatnonzero(shares)
         self._fingerprint = _fingerprint(f"weighted {self._draws}", shares)
+        checks.settle(self)
 
     def check(self, length: int) -> None:
         _check_count("Weighted", "weights", len(self._ends), length)
@@ -133,6 +136,8 @@ class Buckets(Sampler):
     def __init__(self, lengths: Any) -> None:
         self._lengths = _as_integers(_amounts("lengths", lengths), _LENGTH_BITS) + 1
         self._fingerprint = _fingerprint("buckets", self._lengths)
+        self.is_slow = len(self._lengths) >= _MANY
+        checks.settle(self)
 
     def check(self, length: int) -> None:
         _check_count("Buckets", "lengths", len(self._lengths), length)
@@ -184,6 +189,7 @@ class Blocks(Sampler):
         self._sizes = values[values > 0].astype(np.int64)
         self._ends = np.cumsum(self._sizes)
         self._fingerprint = _fingerprint(f"blocks {self._window}", self._sizes)
+        checks.settle(self)
 
     def check(self, length: int) -> None:
         if (total := int(self._sizes.sum())) != length:

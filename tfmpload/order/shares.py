@@ -28,3 +28,9 @@ class Shares:
             went_left, rest = divmod(turn * share + whole // 2, whole)
             node, turn = (left, went_left) if rest + share >= whole else (right, turn - went_left)
         return node  # type: ignore[no-any-return]
+
+
+def rows_of_shard(rows: int, index: int, count: int) -> tuple[int, int]:
+    """Where a shard's part of a global batch starts, and its size."""
+    share, extra = divmod(rows, count)
+    return index * share + min(index, extra), share + (index < extra)

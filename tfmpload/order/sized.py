@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from tfmpload.order.permutation import Indices, derive_key
 from tfmpload.order.plan import Plan, Position, Span
 from tfmpload.order.sampler import EpochOrder, InOrder, Sampler
+from tfmpload.order.shares import rows_of_shard
 
 ENDLESS = 2**53  # The length of a source that has `[i]` and no end. JSON tools keep it intact.
 
@@ -56,6 +58,7 @@ class SizedPlan(Plan):
         self.epoch_length = order.sampler.epoch_length(order.length, self._stride)
         self.steps = self._steps_for(self.epoch_length)
         self._epoch_orders: dict[int, EpochOrder] = {}
+        self._ahead = _Ahead()
         self._block: tuple[int, int, Indices] = (-1, 0, np.empty(0, np.int64))
 
     def is_given(self, epoch: int) -> bool:
@@ -106,9 +109,9 @@ class SizedPlan(Plan):
         (epoch, offset), stride, order = position, self._stride, self.order
         remaining = self.remaining(position)
         batches = max(1, min(most, remaining - 1))
-        share, extra = divmod(min(stride, self.total(epoch) - offset), order.shard_count)
-        first = offset + order.shard_index * share + min(order.shard_index, extra)
-        size = share + (order.shard_index < extra)
+        rows = min(stride, self.total(epoch) - offset)
+        start, size = rows_of_shard(rows, order.shard_index, order.shard_count)
+        first = offset + start
         if batches == 1 or order.shard_count == 1:
             indices = self.indices(epoch, first, first + batches * size)
         else:
@@ -144,11 +147,7 @@ class SizedPlan(Plan):
 
     def stand_in(self, span: Span, row: int, bad: Collection[int]) -> int | None:
         peers = self.order.sampler.peers(int(span.indices[row]), self.order.length)
-        key = derive_key(self.order.seed, "replace", span.draw_number(row), len(bad))
-        for shift in range(min(len(peers), len(bad) + 1)):
-            if (peer := int(peers[(key + shift) % len(peers)])) not in bad:
-                return peer
-        return None
+        return stand_in_among(peers, self.order.seed, span.draw_number(row), bad)
 
     def _indices_at(self, epoch: int, offsets: Indices) -> Indices:
         if self.given and self.is_given(epoch):
@@ -166,9 +165,46 @@ class SizedPlan(Plan):
         epoch = self._random_epoch(epoch)
         known = self._epoch_orders
         if epoch not in known:
-            key = derive_key(self.order.seed, "order", epoch)
             # The consumer may be in one epoch while the next is being loaded.
             known = {near: known[near] for near in (epoch - 1, epoch + 1) if near in known}
-            known[epoch] = self.order.sampler.epoch_order(key, self.order.length, self._stride)
+            known[epoch] = self._ahead.take(epoch) or self._worked_out(epoch)
             self._epoch_orders = known
+            if self.order.sampler.is_slow and self.varies_by_epoch and epoch + 1 not in known:
+                self._ahead.begin(epoch + 1, self._worked_out)
         return known[epoch]
+
+    def _worked_out(self, epoch: int) -> EpochOrder:
+        key = derive_key(self.order.seed, "order", epoch)
+        return self.order.sampler.epoch_order(key, self.order.length, self._stride)
+
+
+class _Ahead:
+    """One epoch's order, worked out on a thread. NumPy lets the others run meanwhile."""
+
+    def __init__(self) -> None:
+        self._running: tuple[int, threading.Thread, list[EpochOrder]] | None = None
+
+    def begin(self, epoch: int, work: Callable[[int], EpochOrder]) -> None:
+        result: list[EpochOrder] = []
+        thread = threading.Thread(
+            None, lambda: result.append(work(epoch)), "tfmpload-order", daemon=True
+        )
+        thread.start()
+        self._running = epoch, thread, result
+
+    def take(self, epoch: int) -> EpochOrder | None:
+        """None if it is not the one, or in a forked child, which has no such thread."""
+        if (running := self._running) is None or running[0] != epoch:
+            return None
+        running[1].join()
+        return running[2].pop() if running[2] else None
+
+
+def stand_in_among(
+    peers: Sequence[int] | Indices, seed: int, draw_number: int, bad: Collection[int]
+) -> int | None:
+    key = derive_key(seed, "replace", draw_number, len(bad))
+    for shift in range(len(peers)):
+        if (peer := int(peers[(key + shift) % len(peers)])) not in bad:
+            return peer
+    return None

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from tfmpload.samples.arrays import Array, deeper, to_array
+from tfmpload.samples.composites import as_dict
 from tfmpload.samples.spec import child_name
 from tfmpload.script.walk import Reach
 
@@ -107,7 +108,7 @@ class _Writer:
         if isinstance(value, os.PathLike):
             return {"path": os.fsdecode(value)}
         outer, self._depth = self._depth, deeper(self._depth)
-        description = self._container(value, name)
+        description = self._container(as_dict(value), name)
         self._depth = outer
         return description
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import math
 import os
@@ -37,10 +38,40 @@ class Unfit(ValueError):
     place: int | None = None  # A `collate` may say which of its samples is meant.
 
 
-class Padded(np.ndarray[Any, Any]):
+class Origin(enum.IntEnum):
+    """Why an array has the form that it has. For all but the first, see `precedents.py`."""
+
+    OWN = 0
+    PYTHON = 1  # It is int64 or float32, for Python's numbers.
+    EMPTY = 2  # It is a batch of empty lists.
+    STACKED = 3  # `Ragged` has taken it for images.
+
+
+class Collated(np.ndarray[Any, Any]):
     """A batch's array that says which of its axes will have other sizes in other batches."""
 
     free_axes: tuple[int, ...] = ()
+    origin = Origin.OWN
+
+
+def collated(array: Array, free_axes: tuple[int, ...], origin: Origin = Origin.OWN) -> Collated:
+    view = array.view(Collated)
+    view.free_axes, view.origin = free_axes, origin
+    return view
+
+
+def origin_of(value: Any, array: Array) -> Origin:
+    """Of the array that `to_array` has made from the value."""
+    if (kind := type(value)) is Collated:
+        return value.origin  # type: ignore[no-any-return]
+    is_python = (type(value[0]) if kind is list and value else kind) in (int, float)
+    return Origin.PYTHON if is_python and array.dtype in (np.int64, np.float32) else Origin.OWN
+
+
+def as_floats(array: Array) -> Array:
+    """As float32, if that changes no value."""
+    floats = array.astype(np.float32)
+    return floats if floats.tolist() == array.tolist() else array
 
 
 def deeper(depth: int) -> int:
@@ -73,6 +104,13 @@ def to_array(value: Any, name: str, declared: np.dtype[Any] | None = None, depth
     if array.dtype.kind in "OSUT":
         return _text(array.astype(TEXT), name)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def may_be_rounded(array: Array, original_type: Any) -> bool:
+    """Whether a library may have changed integers, by giving them as this array of floats."""
+    if array.dtype != np.float64 or not (abs(array) >= 2**53).any():
+        return False
+    return "int" in str(original_type).lower()
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -139,9 +177,15 @@ def _from_array_like(value: Any, name: str) -> Array:
     try:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return value.numpy(force=True)  # type: ignore[no-any-return]
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Unfit(f"has {name} that NumPy can't read: {error}") from error
+    if hasattr(value, "columns") and may_be_rounded(array, getattr(value, "dtypes", "")):
+        raise Unfit(
+            f"has {name} as a frame, whose large integers one array of floats would round.\n"
+            "Return a dict of its columns."
+        )
+    return array
 
 
 def _from_list(values: Any, name: str, declared: np.dtype[Any] | None, depth: int) -> Array:

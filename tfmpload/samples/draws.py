@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import json
 import pickle
 import random
 import sys
@@ -18,6 +19,8 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from tfmpload.order.items import DRAW, EPOCH, OWN_EPOCH, SOURCE, index_of
 from tfmpload.order.permutation import derive_key
 from tfmpload.samples.twister import fill_state, global_twister
+
+NO_PARAMS = "{}"
 
 _LOW_32 = 0xFFFFFFFF
 _seed_python = random.seed
@@ -35,6 +38,12 @@ class SampleInfo(_IndexAndEpoch):
     """
 
     source: Any = None
+    _params = NO_PARAMS
+
+    @functools.cached_property
+    def params(self) -> dict[str, Any]:
+        """From `Loader.set_params`. It is this call's own copy."""
+        return json.loads(self._params)  # type: ignore[no-any-return]
 
 
 class Owner(Protocol):
@@ -81,9 +90,13 @@ _process = _ProcessState()
 
 
 class Draws:
-    """One seed's random streams for one purpose: a stream for each number."""
+    """One seed's random streams for one purpose: a stream for each number.
 
-    def __init__(self, seed: int, purpose: str) -> None:
+    `params` goes along to the samples, as JSON. It changes no draw.
+    """
+
+    def __init__(self, seed: int, purpose: str, params: str = NO_PARAMS) -> None:
+        self.params = params
         self.key = [derive_key(seed, purpose, half) for half in range(2)]
         self._numpy_key = derive_key(seed, purpose, "numpy")
         self._masks = divmod(derive_key(seed, purpose, "globals"), 1 << 32)
@@ -124,8 +137,8 @@ class Draws:
 
 
 @functools.lru_cache(maxsize=16)
-def draws_for(seed: int, purpose: str) -> Draws:
-    return Draws(seed, purpose)
+def draws_for(seed: int, purpose: str, params: str = NO_PARAMS) -> Draws:
+    return Draws(seed, purpose, params)
 
 
 def torch_generator() -> Any:
@@ -189,10 +202,15 @@ def rng() -> np.random.Generator:
 
 
 def sample_info() -> SampleInfo | None:
-    """The `index`, `epoch` and `source` of the sample being loaded; outside a loader, None."""
+    """The `index`, `epoch`, `source` and `params` of the sample being loaded; or else None."""
     if (sample := current_sample()) is None:
         return None
-    index, epoch = sample[2:4]
+    info = _info(*sample[2:4])
+    info._params = sample[0].params
+    return info
+
+
+def _info(index: Any, epoch: int) -> SampleInfo:
     items = index if type(index) is list else [index]
     if not items or type(items[0]) is not tuple:
         return SampleInfo(index, epoch)
@@ -253,17 +271,22 @@ def with_generators_restored(function: Callable[..., Any], *arguments: Any) -> N
     As a context manager written in Python, it could keep its lock after a Ctrl-C.
     """
     with _borrowing:
-        outer = _thread.sample, _thread.generator, _thread.generator_is_for
-        restore = saved_globals()
+        restoring_generators(function, *arguments)
+
+
+def restoring_generators(function: Callable[..., Any], *arguments: Any) -> None:
+    """The same without keeping other threads from the generators."""
+    outer = _thread.sample, _thread.generator, _thread.generator_is_for
+    restore = saved_globals()
+    if outer[0] is not None:
+        _thread.generator = _thread.generator_is_for = None
+    try:
+        function(*arguments)
+    finally:
+        _thread.sample = _process.only_sample = outer[0]
         if outer[0] is not None:
-            _thread.generator = _thread.generator_is_for = None
-        try:
-            function(*arguments)
-        finally:
-            _thread.sample = _process.only_sample = outer[0]
-            if outer[0] is not None:
-                _thread.generator, _thread.generator_is_for = outer[1:]
-            restore()
+            _thread.generator, _thread.generator_is_for = outer[1:]
+        restore()
 
 
 def dedicate_process(has_one_thread: bool) -> None:

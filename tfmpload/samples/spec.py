@@ -16,12 +16,15 @@ import numpy as np
 
 from tfmpload.samples.arrays import (
     Array,
-    Padded,
+    Collated,
+    Origin,
     aligned_empty,
     deeper,
     is_one_array,
+    origin_of,
     to_array,
 )
+from tfmpload.samples.composites import NUMPY_FORMS, Makers, RaggedParts, plain
 
 _SHALLOW = 4
 WORKERS_ONLY = "_tfmpload_workers_only"  # Marks a module that was given as "file.py:name".
@@ -32,6 +35,7 @@ Shapes = tuple[Any, ...]  # One for each leaf.
 class Leaf(NamedTuple):
     dtype: np.dtype[Any]
     shape: Any  # A tuple. Where the leaf is an expectation, it or any of its sizes may be None.
+    origin: Origin = Origin.OWN
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,11 @@ class Spec:
         self._hash = hash(tree)
         self._pickled: bytes | None = None
 
+    @staticmethod
+    def of(tree: Node) -> Spec:
+        """For a spec that comes again and again."""
+        return _cached_spec(tree, tuple(_written_orders(tree)))
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Spec) and self.tree == other.tree)
 
@@ -74,9 +83,18 @@ class Spec:
         self._pickled = self._pickled or cloudpickle.dumps(self.tree)
         return _unpickled, (self._pickled,)
 
-    def build(self, values: Sequence[Any]) -> Any:
+    def build(self, values: Sequence[Any], makers: Makers = NUMPY_FORMS) -> Any:
         """Nests one value for each leaf."""
-        return _build(self.tree, iter(values))
+        return _build(self.tree, iter(values), makers)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [name for name, _ in _places(self.tree, "", False)]
+
+    @functools.cached_property
+    def are_ragged(self) -> list[bool]:
+        """For each leaf, whether its first axis counts the entries of all rows, and not rows."""
+        return [is_ragged for _, is_ragged in _places(self.tree, "", False)]
 
     def with_shapes(self, shapes: Sequence[Any]) -> Spec:
         return Spec(_reshaped(self.tree, iter(shapes)))
@@ -87,14 +105,14 @@ class Spec:
     @functools.cached_property
     def without_sizes(self) -> Spec:
         """With the number of axes of each leaf, and None for each size."""
-        return _spec_of(_reshaped(self.tree, ((None,) * len(shape) for shape in self.shapes)))
+        return Spec.of(_reshaped(self.tree, ((None,) * len(shape) for shape in self.shapes)))
 
     def nbytes(self, rows: int) -> int:
         """The memory of that many samples, without their strings."""
-        return rows * sum(math.prod(shape) * dtype.itemsize for dtype, shape in self.leaves)
+        return rows * sum(math.prod(shape) * dtype.itemsize for dtype, shape, _ in self.leaves)
 
     def empty(self, rows: int) -> list[Array]:
-        return [aligned_empty((rows, *shape), dtype) for dtype, shape in self.leaves]
+        return [aligned_empty((rows, *shape), dtype) for dtype, shape, _ in self.leaves]
 
 
 def flatten(
@@ -102,12 +120,13 @@ def flatten(
 ) -> tuple[Spec, list[Array]]:
     """A sample's or batch's spec, and an array for each leaf. Raises `Unfit`.
 
-    In the spec of a batch, the sizes that `Pad` has padded are None, unless a spec is `declared`.
+    In the spec of a batch, the sizes that `Pad` and `Ragged` let vary are None, unless
+    they are `declared`.
     """
     arrays: list[Array] = []
     guide = declared.tree if declared else None
-    tree = _flatten(value, guide, "", arrays, is_batch and not declared, 0)
-    return _spec_of(tree), arrays
+    tree = _flatten(value, guide, "", arrays, is_batch, 0)
+    return Spec.of(tree), arrays
 
 
 def array_bytes(value: Any, depth: int = 0) -> int:
@@ -154,8 +173,9 @@ def child_name(name: str, kind: type, key: Any) -> str:
 
 
 def _flatten(
-    value: Any, declared: Node | None, name: str, arrays: list[Array], frees: bool, depth: int
+    value: Any, declared: Node | None, name: str, arrays: list[Array], is_batch: bool, depth: int
 ) -> Node:
+    value = plain(value, name or "its value", is_batch=is_batch)
     if isinstance(value, list):
         is_array = is_one_array(value) if declared is None else isinstance(declared, Leaf)
     else:
@@ -164,23 +184,19 @@ def _flatten(
     if branch is None:
         dtype = declared.dtype if isinstance(declared, Leaf) else None
         arrays.append(array := to_array(value, name or "its value", dtype))
-        if frees and isinstance(value, Padded):
-            sizes = enumerate(array.shape)
-            return Leaf(array.dtype, tuple(None if n in value.free_axes else s for n, s in sizes))
-        return Leaf(array.dtype, array.shape)
+        shape: Any = array.shape
+        if is_batch and declared is None and isinstance(value, Collated):
+            shape = tuple(None if n in value.free_axes else size for n, size in enumerate(shape))
+        return Leaf(array.dtype, shape, origin_of(value, array))
     kind, keys, order = branch
     guides, depth = {}, deeper(depth)
     if isinstance(declared, Branch):
         guides = dict(zip(declared.keys, declared.children, strict=True))
     children = [
-        _flatten(value[key], guides.get(key), child_name(name, kind, key), arrays, frees, depth)
+        _flatten(value[key], guides.get(key), child_name(name, kind, key), arrays, is_batch, depth)
         for key in keys
     ]
     return Branch(kind, keys, tuple(children), order)
-
-
-def _spec_of(tree: Node) -> Spec:
-    return _cached_spec(tree, tuple(_written_orders(tree)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -190,7 +206,7 @@ def _cached_spec(tree: Node, written_orders: tuple[Any, ...]) -> Spec:
 
 @functools.lru_cache(maxsize=256)
 def _unpickled(data: bytes) -> Spec:
-    spec = _spec_of(pickle.loads(data))
+    spec = Spec.of(pickle.loads(data))
     spec._pickled = data
     return spec
 
@@ -210,18 +226,27 @@ def _leaves(node: Node) -> Iterator[Leaf]:
             yield from _leaves(child)
 
 
-def _build(node: Node, values: Iterator[Any]) -> Any:
+def _places(node: Node, name: str, is_ragged: bool) -> Iterator[tuple[str, bool]]:
+    if isinstance(node, Leaf):
+        yield name, is_ragged
+        return
+    for key, child in zip(node.keys, node.children, strict=True):
+        is_inside = is_ragged or (node.kind is RaggedParts and key == 1)
+        yield from _places(child, child_name(name, node.kind, key), is_inside)
+
+
+def _build(node: Node, values: Iterator[Any], makers: Makers) -> Any:
     if isinstance(node, Leaf):
         return next(values)
-    parts = [_build(child, values) for child in node.children]
+    parts = [_build(child, values, makers) for child in node.children]
     if node.kind is dict:
         by_key = dict(zip(node.keys, parts, strict=True))
         return {key: by_key[key] for key in node.written_order}
-    return tuple(parts) if node.kind is tuple else node.kind(*parts)
+    return tuple(parts) if node.kind is tuple else makers.get(node.kind, node.kind)(*parts)
 
 
 def _reshaped(node: Node, shapes: Iterator[Any]) -> Node:
     if isinstance(node, Leaf):
-        return Leaf(node.dtype, next(shapes))
+        return Leaf(node.dtype, next(shapes), node.origin)
     children = tuple(_reshaped(child, shapes) for child in node.children)
     return Branch(node.kind, node.keys, children, node.written_order)

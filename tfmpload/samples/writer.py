@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.samples.arrays import TEXT, Array, set_row
+from tfmpload.samples.arrays import TEXT, Array, Origin, set_row
 from tfmpload.samples.spec import Leaf, Node, Spec
 
 Write = Callable[[Any, int], bool]
@@ -33,7 +33,6 @@ _BULK_BYTES = 1 << 10
 _PYTHON_RANGES: dict[Any, tuple[type, float]] = {
     np.dtype(np.int64): (int, 2**63),
     np.dtype(np.float32): (float, 3.4e38),
-    np.dtype(np.bool_): (bool, 2),
 }
 
 _TEMPLATE = """
@@ -113,20 +112,18 @@ class _Code:
             yield from self.lines(child, part)
 
     def _misfit(self, leaf: Leaf, value: str) -> str:
-        dtype, shape = leaf
+        dtype, shape, origin = leaf
         name, kind = self._name, f"type({value})"
-        if shape and dtype == TEXT:
+        if shape and (dtype == TEXT or origin):
             return "True"
         if shape:
             checks = f"{value}.shape != {name(shape)} or {value}.dtype != {name(dtype)}"
             return f"{kind} is not ndarray or {checks}"
-        exact = (str, bytes) if dtype == TEXT else (dtype.type,) if dtype.kind in "biufc" else ()
-        misfit = f"{kind} not in {name(exact)}"
-        if dtype not in _PYTHON_RANGES:
-            return misfit
-        python, bound = _PYTHON_RANGES[dtype]
-        in_range = f"{name(-bound)} < {value} < {name(bound)}"
-        return f"not ({kind} is {name(python)} and {in_range}) and {misfit}"
+        if origin is Origin.PYTHON:
+            python, bound = _PYTHON_RANGES[dtype]
+            return f"{kind} is not {name(python)} or not {name(-bound)} < {value} < {name(bound)}"
+        kinds = {"O": (str, bytes), "b": (bool, np.bool_)}.get(dtype.kind, (dtype.type,))
+        return f"{kind} not in {name(kinds if dtype.kind in 'biufcO' else ())}"
 
     def _name(self, constant: Any) -> str:
         name = f"c{len(self.constants)}"

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tfmpload.checks import is_a
+from tfmpload.sources.arrays import by_rows, check_names, has_len, is_foreign
+
 SHRUNK = "A source must keep its items while it is read. Pass a copy, or make a new loader."
 
 
@@ -63,6 +66,8 @@ def as_source(source: Any) -> Any:
             f"source must be a collection of items, not the {type(source).__name__} "
             f"{source!r:.80}. For a folder, pass the sorted list of its files."
         )
+    if is_a(source, "polars", "LazyFrame"):
+        raise TypeError("source is a lazy frame, whose rows are not known yet. Pass its collect().")
     if not is_sized(source):
         raise TypeError(
             f"source must have len() and [i], and this {type(source).__name__} doesn't. "
@@ -110,13 +115,9 @@ def is_plain(source: Any) -> bool:
 def _is_indexable(value: Any) -> bool:
     if is_a(value, "h5py", "HLObject") and not value.id.valid:
         raise ValueError("source is part of a closed HDF5 file. Keep it open while you load.")
-    if isinstance(value, (str, bytes, bytearray)) or not hasattr(type(value), "__getitem__"):
+    if isinstance(value, (str, bytes, bytearray)):
         return False
-    try:
-        len(value)
-    except TypeError:
-        return False
-    return True
+    return (hasattr(type(value), "__getitem__") and has_len(value)) or is_foreign(value)
 
 
 def _adapted(source: Any, name: str) -> Any:
@@ -132,22 +133,12 @@ def _adapted(source: Any, name: str) -> Any:
     if type(source) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
         return _columns(tuple, dict(enumerate(source.tensors)), name)
     if is_a(source, "pandas", "DataFrame"):
-        if twice := list(source.columns[source.columns.duplicated()]):
-            raise ValueError(
-                f"{name} has several columns named {twice[0]!r}, and its rows are read as dicts. "
-                "Rename or drop one."
-            )
+        check_names(list(source.columns), name)
         # Column by column: a row of pandas' own has one dtype, which turns integers into floats.
         return _columns(dict, dict(source.items()), name)
     if is_a(source, "pandas", "Series"):
         return _by_position(source)
-    return source
-
-
-def is_a(value: Any, module: str, kind: str) -> bool:
-    """Without importing the library. A user's own module may have the same name."""
-    found = getattr(sys.modules.get(module), kind, None)
-    return isinstance(found, type) and isinstance(value, found)
+    return by_rows(source, name)
 
 
 def _by_position(series: Any) -> Any:

@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.sources.columns import columns_of, is_a, unwrapped
+from tfmpload.checks import is_a
+from tfmpload.sources.arrays import ArrowRows
+from tfmpload.sources.columns import columns_of, unwrapped
 from tfmpload.sources.pydataset import Batches
 
 _ROWS = 32
@@ -50,6 +52,8 @@ def _rows(column: Any, depth: int) -> Iterator[Any]:
             yield from table[name].to_pylist()
     elif is_a(column, "pandas", "DataFrame") or is_a(column, "pandas", "Series"):
         yield from column.iloc[_places(len(column))].to_numpy().tolist()
+    elif is_a(column, "polars", "DataFrame"):
+        yield from column[_places(len(column))].rows()
     elif is_a(column, "h5py", "Dataset"):  # The start of a row, which may be a whole volume.
         corner = [slice(0, 4)] * (column.ndim - 1)
         yield from (column[(place, *corner)] for place in _places(len(column)))
@@ -66,7 +70,7 @@ def _is_table(value: Any) -> bool:
     is_array = is_a(value, "torch", "Tensor") or is_a(
         value, "pandas.api.extensions", "ExtensionArray"
     )
-    return is_array or isinstance(value, (list, tuple, range, np.ndarray))
+    return is_array or isinstance(value, (list, tuple, range, np.ndarray, ArrowRows))
 
 
 def _places(length: int) -> list[int]:

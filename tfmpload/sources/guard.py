@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tfmpload.checks import is_a
 from tfmpload.script import files
 from tfmpload.script.walk import ATOMS, LONG, attributes_of
-from tfmpload.sources.columns import is_a, map_columns
+from tfmpload.sources.columns import map_columns
 from tfmpload.sources.packed import Packed, is_record_class
 
 _COPIED_ROW_BYTES = 1 << 18

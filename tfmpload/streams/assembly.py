@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from tfmpload import checks
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
+from tfmpload.steering.sampler import OwnSampler
 from tfmpload.streams.flow import Flow
 from tfmpload.streams.job import FlowJob, Sources, read_name
 from tfmpload.streams.mix import Mix, whole_weights
@@ -20,6 +22,7 @@ from tfmpload.streams.stream import Stream
 
 def flow_of(source: Any, pack: Pack | None, sampler: Sampler, **order: Any) -> Flow:
     """`source` is a `Mix`, a `Stream`, or sized. Raises for arguments that don't go together."""
+    checks.settle(source, *source.sources if isinstance(source, Mix) else ())
     if isinstance(source, Mix):
         flow = Flow(
             source.sources, whole_weights(source.weights), source.length, sampler=sampler, **order
@@ -32,6 +35,11 @@ def flow_of(source: Any, pack: Pack | None, sampler: Sampler, **order: Any) -> F
                 "A sampler needs one source with len() and [i]. A stream takes shuffle=True, and "
                 "Mix sets the shares of several sources."
             )
+        if isinstance(sampler, OwnSampler):
+            raise TypeError(
+                "Pack can't follow a sampler of your own. Pass Weighted, or a Stream whose read "
+                "chooses the items."
+            )
         if sampler.depends_on_batch_size:
             raise TypeError(f"{type(sampler).__name__} forms batches, and so does Pack. Use one.")
         sampler.check(len(source))
@@ -43,7 +51,9 @@ def flow_of(source: Any, pack: Pack | None, sampler: Sampler, **order: Any) -> F
 def assembled(
     flow: Flow, pack: Pack | None, options: LoadOptions, policy: ErrorPolicy, workers: WorkerOptions
 ) -> tuple[FlowPlan | PackedPlan, FlowPrefetcher | Packing]:
-    columns = [each.parts if isinstance(each, Stream) else each for each in flow.sources]
+    columns = [
+        each.parts if isinstance(each, Stream) else options.to_read(each) for each in flow.sources
+    ]
     reads = {
         read_name(number, len(columns)): source.read
         for number, source in enumerate(flow.sources)

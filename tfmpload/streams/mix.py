@@ -15,7 +15,7 @@ from tfmpload.streams.stream import Stream, as_stream
 _WHOLE = 2**52
 
 
-class Mix:
+class Mix(checks.Settled):
     """Takes turns between sized sources, streams or both.
 
     Each source goes through its own order, starts anew when it runs out, and carries on from one

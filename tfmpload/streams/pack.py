@@ -14,6 +14,7 @@ from tfmpload import checks
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.functions import Function
 from tfmpload.samples.arrays import Unfit, to_array
+from tfmpload.samples.composites import as_dict
 
 OWN_KEYS = ("segment_ids", "positions")
 NOTHING: Any = object()  # The item where there is nothing to load.
@@ -25,7 +26,7 @@ _EMPTY = "", b"", 0
 Fields = tuple[tuple[str, np.dtype[Any], bool], ...]
 
 
-class Pack:
+class Pack(checks.Settled):
     """A `collate` that joins samples into rows of `length`, as for a language model.
 
     A sample is a 1-D array, or a dict of such arrays of one length. A batch is a dict: the
@@ -59,6 +60,7 @@ def flat_sample(pack: Pack, load: Function | None, item: Any) -> tuple[str, byte
     if length and (pack.split or length <= pack.length) and (text := _bare_text(sample.dtype)):
         return text, sample.tobytes(), length
     try:
+        sample = as_dict(sample)
         return _flat(pack, sample if isinstance(sample, Mapping) else {"tokens": sample})
     except Unfit as unfit:
         return Failure(str(unfit)).about(item)

@@ -234,6 +234,11 @@ class Packing:
         if self._pass is None or self.executor.buffer is None:
             self.bundles.start(plan.bundles, position.inner.bundle, loads=loads)
 
+    def use_params(self, params: str) -> bool:
+        if are_new := self.bundles.use_params(params):
+            self._pass = None
+        return are_new
+
     def close(self) -> None:
         self._pass = None
         self.bundles.close()

@@ -11,6 +11,7 @@ import numpy as np
 from tfmpload.order.items import DRAW, EPOCH, LANE, OWN_EPOCH, SOURCE, Item, index_of
 from tfmpload.order.permutation import derive_key
 from tfmpload.order.plan import Identity, Span
+from tfmpload.order.shares import rows_of_shard
 from tfmpload.streams.flow import Flow, Later, Places, known, worked_out
 from tfmpload.streams.trail import At, TrailPlan
 
@@ -100,9 +101,8 @@ class FlowPlan(TrailPlan):
             batches.append(following)
         del batches[1 << len(batches).bit_length() - 1 :]  # So that slots have few sizes.
         hosts = self.flow.hosts_of_a_batch
-        host = self.flow.shard_index % hosts
-        share, extra = divmod(len(batches[0].items), hosts)
-        return self._span(batches, host * share + min(host, extra), share + (host < extra))
+        own = rows_of_shard(len(batches[0].items), self.flow.shard_index % hosts, hosts)
+        return self._span(batches, *own)
 
     def example(self, position: At) -> Span:
         return self._span([self.planned[position.step]], 0, 1)._replace(ends_epoch=False)

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from tfmpload import checks
+from tfmpload.checks import is_a
 from tfmpload.executor import functions
 from tfmpload.samples.draws import sample_info
 from tfmpload.script import files
 from tfmpload.script.walk import LONG, Reach
-from tfmpload.sources.columns import as_source, is_a, is_sized
+from tfmpload.sources.columns import as_source, is_sized
 
 MOST_LANES = 4096
 
@@ -33,7 +34,7 @@ _SHARDWISE = {
 }
 
 
-class Stream:
+class Stream(checks.Settled):
     """A source of unknown length: the items that `read` gives for each of the parts.
 
     Args:

@@ -21,7 +21,7 @@ from tfmpload.adapter import Delivery, Port
 from tfmpload.batching.layout import SMALL_BYTES
 from tfmpload.samples.arrays import TEXT, Array
 from tfmpload.samples.spec import Leaf, Shapes, Spec
-from tfmpload.tf import signature, stages, text
+from tfmpload.tf import composites, signature, stages, text
 from tfmpload.tf.counter import StampCounter
 
 Element = tuple[Array, ...]  # Stamps, flags, each leaf, and then each flat leaf's size and shape.
@@ -34,7 +34,8 @@ class Crossing:
     def __init__(self, port: Port, spec: Spec, counter: StampCounter) -> None:
         self._spec, self._counter = spec, counter
         self._specs = signature.leaf_specs(spec)
-        self._flat = [n for n, leaf in enumerate(spec.leaves) if _is_flat(leaf, port)]
+        leaves = enumerate(zip(spec.leaves, spec.are_ragged, strict=True))
+        self._flat = [n for n, (leaf, is_ragged) in leaves if _is_flat(leaf, is_ragged, port)]
         self._stacked = [n for n in range(len(spec.leaves)) if n not in self._flat]
         # A small batch is copied out of its group, so that who keeps it keeps no more.
         is_small = (nbytes := port.batch_bytes) is not None and nbytes <= SMALL_BYTES
@@ -57,7 +58,8 @@ class Crossing:
         groups = stages.generated(generator, self._element_spec())
         singles = groups.unbatch() if self._copies else groups.rebatch(1)
         current = stages.quick_to_open(stages.while_flagged(singles, flag=1))
-        return stages.inline_map(current, self._deliver, self._spec.build(self._specs))
+        element_spec = self._spec.build(self._specs, composites.SPECS)
+        return stages.inline_map(current, self._deliver, element_spec)
 
     def _stretches(self, shapes: list[Shapes]) -> list[int]:
         if shapes.count(shapes[0]) == len(shapes):
@@ -94,14 +96,14 @@ class Crossing:
         leaves, sizes = tensors[: len(self._specs)], iter(tensors[len(self._specs) :])
         for leaf, size, shape in zip(self._flat, sizes, sizes, strict=False):
             leaves[leaf] = tf.reshape(tf.slice(leaves[leaf], tf.zeros(1, tf.int64), size), shape)
-        return tf.nest.flatten(self._spec.build(leaves))
+        return tf.nest.flatten(self._spec.build(leaves, composites.TENSORS))
 
 
-def _is_flat(leaf: Leaf, port: Port) -> bool:
+def _is_flat(leaf: Leaf, is_ragged: bool, port: Port) -> bool:
     if not leaf.shape or not _is_common(leaf.dtype):
         return False
     may_be_empty = port.may_have_no_rows or 0 in leaf.shape
-    return None in leaf.shape[1:] or (may_be_empty and not _UNBATCHES_EMPTY)
+    return is_ragged or None in leaf.shape[1:] or (may_be_empty and not _UNBATCHES_EMPTY)
 
 
 def _is_common(dtype: np.dtype[Any]) -> bool:

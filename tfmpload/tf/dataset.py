@@ -13,7 +13,8 @@ import tensorflow as tf
 from tfmpload.batching.layout import MOST_BATCHES
 from tfmpload.errors import Error
 from tfmpload.loader import Loader, port_of
-from tfmpload.order.sampler import Sampler
+from tfmpload.order.sampler import OwnOrder, Sampler
+from tfmpload.samples.mismatch import is_alike
 from tfmpload.samples.spec import Spec
 from tfmpload.streams.pack import Pack
 from tfmpload.tf import garbage, interrupt, signature, uncapped
@@ -39,7 +40,7 @@ def make_dataset(
     seed: int | None = None,
     same_each_epoch: bool = False,
     drop_remainder: bool = False,
-    sampler: Sampler | None = None,
+    sampler: Sampler | OwnOrder | None = None,
     shard: tuple[int, int] | None = None,
     num_workers: int | None = None,
     threads_per_worker: int = 1,
@@ -57,8 +58,9 @@ def make_dataset(
     Takes `Loader`'s arguments, or one ready `Loader` as `source`.
 
     Args:
-        output_signature: `tf.TensorSpec`s nested like a batch, with None for sizes that change.
-            By default it is inferred from the first batch, which this call then waits for.
+        output_signature: `tf.TensorSpec`s, or ragged or sparse ones, nested like a batch, with None
+            for sizes that change. By default it is inferred from the first batch, which this
+            call then waits for.
     """
     options = dict(locals())
     del options["source"], options["output_signature"]
@@ -81,9 +83,13 @@ def _loader(source: Any, options: dict[str, Any]) -> Loader:
             )
         return Loader(source, **options)
     defaults = {"load": None, **(make_dataset.__kwdefaults__ or {})}
-    if given := [name for name, value in options.items() if value != defaults[name]]:
+    if given := [name for name, value in options.items() if _differs(value, defaults[name])]:
         raise TypeError(f"With a ready Loader, pass {', '.join(given)} to the Loader itself.")
     return source
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value is not None if default is None else bool(value != default)
 
 
 def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
@@ -142,7 +148,7 @@ def _batches(loader: Loader, spec: Spec) -> tf.data.Dataset:
 
 def _check_is_current(current: Spec | None, own: Spec) -> None:
     """`from_generator` would silently cast the batches of another signature."""
-    if current != own:
+    if current is not own and (current is None or not is_alike(current, own)):
         raise Error(
             "make_dataset has since been called on this dataset's Loader with another "
             "output_signature. Read the newer dataset, or give each a Loader of its own."

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmpload.samples.arrays import TEXT
+from tfmpload.samples.composites import RaggedParts, SparseParts
 from tfmpload.samples.spec import Branch, Leaf, Node, Spec, branch_of
 
 
@@ -16,22 +17,41 @@ def declared(output_signature: Any) -> Spec:
 
 
 def leaf_specs(spec: Spec) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec(shape, _tf_dtype(dtype)) for dtype, shape in spec.leaves]
+    return [tf.TensorSpec(shape, _tf_dtype(dtype)) for dtype, shape, _ in spec.leaves]
 
 
 def _node(signature: Any) -> Node:
     if isinstance(signature, tf.TensorSpec):
-        dtype = TEXT if signature.dtype == tf.string else np.dtype(signature.dtype.as_numpy_dtype)
-        return Leaf(
-            dtype, None if signature.shape.rank is None else tuple(signature.shape.as_list())
-        )
+        return _leaf(signature.dtype, signature.shape)
+    if isinstance(signature, (tf.RaggedTensorSpec, tf.SparseTensorSpec)):
+        if not signature.shape.rank:
+            raise TypeError(f"output_signature has {signature}. Give it a shape.")
+        return _composite(signature, signature.shape)
     if (branch := branch_of(signature)) is None:
         raise TypeError(
-            "output_signature must be tf.TensorSpec objects, nested like a batch, "
-            f"but it holds {signature!r:.100}."
+            "output_signature must be tf.TensorSpec objects, or ragged or sparse ones, nested like "
+            f"a batch, but it holds {signature!r:.100}."
         )
     kind, keys, order = branch
     return Branch(kind, keys, tuple(_node(signature[key]) for key in keys), order)
+
+
+def _composite(signature: Any, shape: tf.TensorShape) -> Node:
+    if isinstance(signature, tf.SparseTensorSpec):
+        rows = _leaf(tf.string, shape[:1])
+        extent = _leaf(signature.dtype, shape.concatenate([0]))
+        return Branch(SparseParts, (0, 1, 2), (extent, rows, rows))
+    rank = signature.ragged_rank
+    node: Node = _leaf(signature.dtype, tf.TensorShape([None]).concatenate(shape[rank + 1 :]))
+    for level in reversed(range(rank)):
+        lengths = _leaf(signature.row_splits_dtype, tf.TensorShape([None]) if level else shape[:1])
+        node = Branch(RaggedParts, (0, 1), (lengths, node))
+    return node
+
+
+def _leaf(dtype: tf.DType, shape: tf.TensorShape) -> Leaf:
+    own = TEXT if dtype == tf.string else np.dtype(dtype.as_numpy_dtype)
+    return Leaf(own, None if shape.rank is None else tuple(shape.as_list()))
 
 
 def _tf_dtype(dtype: np.dtype[Any]) -> tf.DType:

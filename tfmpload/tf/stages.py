@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmpload.tf.composites import encoded
+
 # tf.data runs a function with this attribute as it is, on the iterator's own device.
 _UNOPTIMIZED = "experimental_ints_on_device"
 _IGNORE_STATE = 1
@@ -60,7 +62,7 @@ def inline_map(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any
     `function` gets an element's tensors and returns those of `spec`, both without nesting.
     """
     with tf.device("CPU:0"):
-        concrete = _traced(function, dataset)
+        concrete = _traced(lambda *parts: list(map(encoded, function(*parts))), dataset)
         variant = tf.raw_ops.MapDataset(
             input_dataset=tf.data.experimental.to_variant(dataset),
             other_arguments=concrete.captured_inputs,
@@ -93,7 +95,8 @@ def _traced(function: Callable[..., Any], dataset: tf.data.Dataset) -> Any:
 
 
 def _outputs(spec: Any) -> dict[str, list[Any]]:
-    leaves = tf.nest.flatten(spec)
+    variant = tf.TensorSpec(None, tf.variant)
+    leaves = [s if isinstance(s, tf.TensorSpec) else variant for s in tf.nest.flatten(spec)]
     return {
         "output_types": [leaf.dtype for leaf in leaves],
         "output_shapes": [leaf.shape for leaf in leaves],

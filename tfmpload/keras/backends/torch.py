@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tfmpload.keras.backends.base import Backend, Batches
+from tfmpload.samples.composites import is_sparse
 
 _END = object()
 
@@ -91,6 +92,7 @@ def _converted(batch: Any) -> Any:
 
 def _tensor(array: Any) -> Any:
     """Keras would copy a NumPy array. It has rules of its own for the dtypes that torch lacks."""
+    array = array.toarray() if is_sparse(array) else array  # As Keras does for its own data.
     is_plain = array.dtype.kind in "bifc" or array.dtype == np.uint8
     return keras.ops.convert_to_tensor(torch.from_numpy(array) if is_plain else array)
 

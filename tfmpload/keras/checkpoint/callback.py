@@ -75,7 +75,7 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
         has_looked = backends.current().looks_at_a_batch(self.model)
         is_untrained = not self.model.optimizer or not self.model.optimizer.iterations.numpy()
         if has_looked and is_untrained and self._first_start.is_current:
-            self._first_start.go_back()
+            self._first_start.undo_look()
         check_epochs(fit, self._loaders[0])
         fit.call_last(_Run(self, fit))
 
@@ -157,6 +157,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         if not self._is_filtered:
             raise internals.changed("runs steps that the callback doesn't see")
         self._before_validation = None
+        self._course.check_steering()
         if not self._was_cut_short:
             self._epoch, self._step, self._logs = epoch + 1, 0, None
             self._save(self._state)
@@ -180,7 +181,12 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
             self._saver.latest = name
             # What the script has changed between two calls of `fit` must stay changed.
             is_current = finished == (weakref.ref(self.model), name)
+            params = [
+                (port_of(each).params, port_of(each).params.latest) for each in self._owner._loaders
+            ]
             self._check(name, state)
+            for own, latest in params if is_current else ():
+                own.set(latest)
             self._resume(name, state, is_current)
 
     def _steps(self, steps: internals.Steps) -> internals.Steps:
@@ -239,9 +245,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         before = self._course.read()
         try:
             self._course.assign(state["loaders"])
-            training_state.prepare_model(
-                self.model, state, lambda: self._backend.first_batch(self._fit)
-            )
+            training_state.prepare_model(self.model, state, self._look_at_a_batch)
         except StatusError as error:
             self._course.assign(before)
             raise StatusError(
@@ -249,8 +253,14 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
                 "Give each run, and each new compile(), a directory of its own."
             ) from None
 
+    def _look_at_a_batch(self) -> Any:
+        batch = self._backend.first_batch(self._fit)
+        self._course.undo_look()
+        return batch
+
     def _resume(self, name: str, state: State, is_current: bool) -> None:
         if not is_current:
+            self._course.resume()
             training_state.assign_variables(self.model, state)
             self._tell_of_rates(state.get("first_rates", {}))
         self._first_rates = state.get("first_rates", self._first_rates)

@@ -25,7 +25,7 @@ class Course:
         self._loader = loaders[0]
         self._training = port_of(loaders[0]).bookmark()
         self._pass_end = 0.0  # The loader's epoch that the pass stops short of.
-        self._is_open = False
+        self._is_open = self._resumes = False
 
         self._validation_loader: Loader | None = None
         self._validation: Bookmark | None = None
@@ -66,6 +66,24 @@ class Course:
         if state["pass_end"] is not None and self._pass_end < math.inf:
             self._pass_end = min(self._pass_end, state["pass_end"])
 
+    def resume(self) -> None:
+        """The first pass is the rest of an earlier run's, whatever callbacks set before it."""
+        self._resumes = True
+
+    def undo_look(self) -> None:
+        self._training.undo_look()
+
+    def check_steering(self) -> None:
+        """Between two of Keras's epochs."""
+        port = port_of(self._loader)
+        is_steered = (port.is_steered or port.params.are_used) and port.steps != math.inf
+        if is_steered and port.has_begun_epoch_after(self._training):
+            port.say(
+                "The loader's next epoch was begun before the callbacks had ended this one, so "
+                "its sampler and params depend on timing, and a resume may differ. Leave out the "
+                "prefetch() after repeat(): the loader reads ahead by itself."
+            )
+
     def begin_epoch(self, step: int) -> int:
         """Puts the loader where this step of the epoch reads. Gives the first step to run."""
         begins_pass = not step and not self.left
@@ -74,6 +92,7 @@ class Course:
         if begins_pass or not self._is_open:
             self._fit.drop_iterator()
             self._training.go_back()
+            port_of(self._loader).params.is_resuming |= self._resumes and not self._is_open
             self._is_open = True
         if step and self._cardinality < math.inf:  # The batch size may have changed.
             done = int(self._cardinality - self.left)

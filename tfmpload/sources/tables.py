@@ -1,0 +1,166 @@
+"""A table whose rows are the samples: each column becomes one array that TensorFlow can hold.
+
+docs/data.md lists the forms. Each follows from the whole column, so no batch differs from another.
+"""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+from typing import Any
+
+import numpy as np
+
+from tfmpload.checks import is_a
+from tfmpload.samples.arrays import Array, as_floats, may_be_rounded
+from tfmpload.samples.composites import is_sparse
+from tfmpload.sources.arrays import ArrowRows, Shaped, SparseRows, is_arrow_column
+from tfmpload.sources.columns import Columns, PandasObjects
+
+_UTC = datetime.timezone.utc
+
+
+def as_samples(source: Any, name: str = "source") -> Any:
+    """For a source that no code of the user's reads. Only tables and sparse matrices change."""
+    if isinstance(source, Columns):
+        pairs = zip(source.keys, source.columns, strict=True)
+        return source.with_columns([as_samples(each, f"{name}[{key!r}]") for key, each in pairs])
+    if (fields := _fields(source)) is not None:
+        return as_samples(Columns(dict, list(fields), list(fields.values())), name)
+    if type(source) is Shaped and is_sparse(source.array):
+        return SparseRows(source.array)
+    if (found := _present(source)) is None:
+        return source
+    values, is_missing, own_type = found
+    if any(may_be_rounded(each, own_type) for each in _arrays_in(values)):
+        raise _refused(name, "large integers in lists with gaps or records, which would be rounded")
+    return _filled(_typed(values, name), is_missing, name)
+
+
+def _fields(source: Any) -> dict[str, Any] | None:
+    """The columns of a table, or of a column of records."""
+    if type(source) is ArrowRows:
+        return dict(zip(source.array.column_names, source.array.columns, strict=True))
+    if is_arrow_column(source) and is_a(source.type, "pyarrow", "StructType"):
+        return dict(zip([field.name for field in source.type], source.flatten(), strict=True))
+    if is_a(source, "polars", "Series") and is_a(source.dtype, "polars", "Struct"):
+        source = source.struct.unnest()
+    return source.to_dict() if is_a(source, "polars", "DataFrame") else None
+
+
+def _present(column: Any) -> tuple[Array, Array, Any] | None:
+    """The values that are there, where the others are, and the library's type.
+
+    Without its gaps, each library gives a column in its own dtype.
+    """
+    if is_a(column, "polars", "Series"):
+        return column.drop_nulls().to_numpy(), column.is_null().to_numpy(), column.dtype
+    if is_arrow_column(column):
+        try:
+            is_coded = is_a(column.type, "pyarrow", "DictionaryType")
+            column = column.cast(column.type.value_type) if is_coded else column
+            present = column.drop_null()
+        except NotImplementedError:  # Arrow can't cast or filter its views of strings.
+            present = np.fromiter((v for v in column.to_pylist() if v is not None), object)
+        return np.asarray(present), np.asarray(column.is_null()), column.type
+    if type(column) is PandasObjects or is_a(column, "pandas.api.extensions", "ExtensionArray"):
+        import pandas
+
+        is_missing = np.asarray(pandas.isna(column))
+        present = column[~is_missing]
+        if is_a(present, "pandas", "Categorical"):
+            present = present.categories.array[present.codes]
+        own = present.dtype  # The base of a date with a time zone is in UTC.
+        dtype = getattr(own, "numpy_dtype", getattr(own, "base", None))
+        is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufmM"
+        return np.asarray(present, dtype if is_plain else None), is_missing, column.dtype
+    return None
+
+
+def _arrays_in(values: Array) -> list[Array]:
+    if values.dtype != object:
+        return [values] if values.ndim > 1 else []
+    return (
+        [each for each in values if type(each) is np.ndarray]
+        if _kinds(values[:1], np.ndarray)
+        else []
+    )
+
+
+def _kinds(values: Array, *kinds: type) -> bool:
+    """Whether there are objects, and all are of these kinds."""
+    found = set(map(type, values))
+    return bool(found) and all(issubclass(each, kinds) for each in found)
+
+
+def _typed(values: Array, name: str) -> Array:
+    """Dates, durations and decimals as numbers."""
+    if values.dtype == object and _kinds(values[:1], datetime.date, datetime.timedelta):
+        if _kinds(values, datetime.date):
+            values = np.array([_in_utc(each) for each in values], "M8")
+        elif _kinds(values, datetime.timedelta):
+            values = np.array([getattr(each, "asm8", each) for each in values], "m8")
+    if values.dtype.kind in "mM":
+        micro = values.astype(f"{values.dtype.kind}8[us]")
+        if (micro.astype(values.dtype) != values).any():
+            raise _refused(name, "times that int64 microseconds can't hold")
+        return micro.view(np.int64)
+    if values.dtype == object and _kinds(values[:1], decimal.Decimal):
+        floats = values.astype(np.float64)
+        if any(decimal.Decimal(repr(f)) != v for f, v in zip(floats.tolist(), values, strict=True)):
+            raise _refused(name, "decimals with more digits than float64 holds")
+        return floats
+    return values
+
+
+def _in_utc(date: Any) -> Any:
+    if hasattr(date, "asm8"):  # pandas's own, which may have nanoseconds.
+        return date.asm8
+    return date.astimezone(_UTC).replace(tzinfo=None) if getattr(date, "tzinfo", None) else date
+
+
+def _filled(values: Array, is_missing: Array, name: str) -> Array:
+    has_gaps = bool(is_missing.any())
+    if values.dtype == object and _kinds(values[:1], int, float, np.number, np.bool_):
+        values = _as_numbers(values, has_gaps, name)
+    if not has_gaps:
+        return values
+    if values.dtype.kind in "biu":
+        values = _exact_floats(values, np.float32 if values.dtype == bool else np.float64, name)
+    column = np.empty((len(is_missing), *values.shape[1:]), values.dtype)
+    column[~is_missing], gap = values, np.empty(1, values.dtype)
+    gap[0] = _nothing_like(values) if values.dtype == object else np.nan
+    column[is_missing] = gap
+    return column
+
+
+def _as_numbers(values: Array, has_gaps: bool, name: str) -> Array:
+    """Python's numbers, where they aren't all of one kind or have gaps between them."""
+    kinds = set(map(type, values))
+    if _kinds(values, bool, np.bool_):
+        return values.astype(bool)
+    if kinds == {int, float} and not has_gaps:
+        whole = np.array([each for each in values if type(each) is int], object)
+        if as_floats(whole) is not whole:  # They are then read as float32, like any Python float.
+            return np.fromiter(map(float, values), object)
+    if (has_gaps or kinds == {int, float}) and _kinds(values, int, float, np.integer, np.floating):
+        return _exact_floats(values, np.float64, name)
+    return values
+
+
+def _exact_floats(values: Array, dtype: type, name: str) -> Array:
+    floats: Array = values.astype(dtype)
+    large = abs(floats) >= 2**53
+    if floats[large].tolist() != [getattr(v, "item", lambda v=v: v)() for v in values[large]]:
+        raise _refused(name, "integers too large for the floats that its gaps or fractions need")
+    return floats
+
+
+def _nothing_like(values: Array) -> Any:
+    """None, which is a bad sample, if objects of that kind have no empty form."""
+    first = values[0] if len(values) else ""
+    return first[:0] if isinstance(first, (str, bytes, list, np.ndarray)) else None
+
+
+def _refused(name: str, what: str) -> ValueError:
+    return ValueError(f"{name} has {what}. Convert, fill or drop that column, or pass a load.")

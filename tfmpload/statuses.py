@@ -1,0 +1,68 @@
+"""A loader's whole status: the position that its codec writes, and what holds for any source."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfmpload.batching.checker import Checker
+from tfmpload.samples.draws import NO_PARAMS
+from tfmpload.samples.precedents import Precedents
+from tfmpload.status import Place, Status, StatusCodec, damaged
+from tfmpload.steering.params import Params, as_text
+from tfmpload.streams.status import FlowCodec
+
+
+class Statuses:
+    """Its keys are left out where they have nothing to say."""
+
+    def __init__(self, codec: StatusCodec | FlowCodec, params: Params, checker: Checker) -> None:
+        self._codec, self._params, self._checker = codec, params, checker
+
+    def encode(self, place: Place, *, ids: bool = False) -> Status:
+        status, (plan, position, _) = self._codec.encode(place, ids=ids), place
+        if (current := self._params.at(plan, position)) != NO_PARAMS:
+            status["params"] = json.loads(current)
+        if (latest := self._params.latest) != current:
+            status["next_params"] = json.loads(latest)
+        precedents = self._checker.precedents if self._checker.declared is None else {}
+        if precedents and (status["epoch"] or status["batch_idx"]):
+            status["forms"] = {
+                name: [dtype, [*sizes]] for name, (dtype, sizes) in precedents.items()
+            }
+        return status
+
+    def decode(self, status: Any, current: Place) -> Place:
+        """Takes the params too. Raises StatusError, and then changes nothing."""
+        place = self._codec.decode(status, current)
+        own = status if isinstance(status, Mapping) else status[0]  # One for each host.
+        params = _params(own, "params", NO_PARAMS)
+        latest, precedents = _params(own, "next_params", params), _precedents(own)
+        if own.get("format", 1) > 1:  # Others say nothing of them.
+            self._params.restore(params, latest)
+        if self._checker.first is None and self._checker.declared is None:
+            self._checker.precedents = precedents
+        return place
+
+
+def _params(status: Mapping[str, Any], key: str, default: str) -> str:
+    try:
+        return as_text(status[key]) if key in status else default
+    except (TypeError, ValueError):
+        raise damaged(key, status[key], "a dict of JSON values") from None
+
+
+def _precedents(status: Mapping[str, Any]) -> Precedents:
+    forms = status.get("forms", {})
+    try:
+        precedents = {
+            name: (np.dtype(str(d)).name, list(sizes)) for name, (d, sizes) in forms.items()
+        }
+        for _, sizes in precedents.values():
+            np.empty((0, *[size or 0 for size in sizes]))
+    except (AttributeError, TypeError, ValueError, SyntaxError):
+        raise damaged("forms", forms, "a dtype and sizes for each name") from None
+    return precedents
