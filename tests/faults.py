@@ -1,19 +1,24 @@
-"""Ways for a worker to go wrong."""
+"""Ways for a worker to go wrong, on any system."""
 
 import ctypes
+import faulthandler
 import os
-import resource
-import signal
+import sys
 import time
+
+import psutil
 
 
 def sigkill():
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def segfault():
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.string_at(0)
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler._sigsegv()
 
 
 def os_exit():
@@ -25,6 +30,8 @@ def hang_sleeping():
 
 
 def hang_holding_the_gil():
-    libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL during a call.
+    # Unlike CDLL, PyDLL keeps the GIL during a call.
+    is_windows = sys.platform == "win32"
+    sleep = ctypes.PyDLL("kernel32").Sleep if is_windows else ctypes.PyDLL(None).sleep
     while True:
-        libc.sleep(600)
+        sleep(600)

@@ -129,6 +129,8 @@ class StatusCodec:
             order = dataclasses.replace(order, seed=seed)
         count_in(status, "global_batch_size", 1)
         identity = self._identity(order)
+        if status["format"] == 1:
+            identity["names"] = names_digest(self._source, "\\")
         if not self._needs_batch_size:
             del identity["global_batch_size"]
         check_identity(status, identity)

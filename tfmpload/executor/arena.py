@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import threading
 import weakref
 from collections import deque
 
-from tfmpload import effects
+from tfmpload import effects, system
 from tfmpload.executor import forks, resources
 from tfmpload.executor.protocol import Region, Slot
-from tfmpload.executor.shared_memory import Segments, nameless_file
+from tfmpload.executor.shared_memory import Segments
 
 _FIRST_SEGMENT = 512 << 20  # Room for a usual buffer, as regions join only within a segment.
 
@@ -31,15 +30,16 @@ class FreeRegions:
         self._regions.append(region)
         self.nbytes += region[3]
 
-    def take(self, size: int) -> Region | None:
+    def take(self, size: int, *, is_lowest: bool = False) -> Region | None:
         # The last one in is the likeliest to be in a CPU cache.
-        for place in range(len(self._regions) - 1, -1, -1):
+        for place in () if is_lowest else range(len(self._regions) - 1, -1, -1):
             if (region := self._regions[place])[3] == size:
                 del self._regions[place]
                 self.nbytes -= size
                 return region
         joined = self._join()
-        best = min((r for r in joined if r[3] >= size), key=lambda r: r[3], default=None)
+        fitting = (region for region in joined if region[3] >= size)
+        best = min(fitting, key=_end if is_lowest else lambda region: region[3], default=None)
         for region in joined:
             if region is not best:
                 self.add(region)
@@ -74,17 +74,26 @@ class Arena:
     """Lends slots out of one file. It grows and never waits, however many the consumer keeps.
 
     Any thread may allocate. A slot comes back on whichever thread drops its last view.
+
+    Where the system can't free pages in the middle of a file, as under gVisor, the lowest free
+    region is lent first, and the file is cut off behind the highest that is in use.
     """
 
     def __init__(self) -> None:
         effects.fill_standard_descriptors()
         forks.watch()
-        self.descriptor = nameless_file("slots")
+        self.descriptor = system.nameless_file("slots")
+        self._close_file = weakref.finalize(self, os.close, self.descriptor)
+        self._close_file.atexit = False
         self._spare_bytes = 0
         self._most_bytes = resources.mappable_bytes()
         self._segments = Segments(self.descriptor)
         self._lock = threading.Lock()  # No finalizer takes it.
-        self._end = self._segment_start = self._used = 0
+        self._end = self._segment_start = 0
+        self.used = 0  # Nothing beyond this has ever been lent.
+        self._lent: set[Region] = set()
+        self._frees_pages = True
+        self._written = 0  # Since the file was last cut off, nothing beyond this has been lent.
         self._is_closed = self._has_overflowed = False
         self._warm = FreeRegions()  # With their pages still there.
         self._cold = FreeRegions()
@@ -97,6 +106,8 @@ class Arena:
             if self._is_closed or not (region := self._warm.take(size) or self._fresh_region(size)):
                 return None
             memory, mapping = self._segments.view(region), self._segments.mapped[region[0]]
+            self._lent.add(region)
+            self._written = max(self._written, _end(region))
         # Every view keeps `memory` alive, the ones that TensorFlow has wrapped included.
         weakref.finalize(
             memory, self._release, region, mapping, forks.count(), os.getpid()
@@ -109,6 +120,7 @@ class Arena:
             with self._lock:
                 self._spare_bytes = nbytes
                 self._discard_warm(beyond=2 * nbytes)
+            self._tidy()
 
     def close(self) -> None:
         """Frees all but the slots that are still lent; those are freed as they come back."""
@@ -116,24 +128,43 @@ class Arena:
             self._is_closed = True
             self._discard_warm()
             self._segments.mapped.clear()
-            os.close(self.descriptor)
+        self._tidy()
 
     def _release(self, region: Region, mapping: mmap.mmap, forks_before: int, pid: int) -> None:
         if pid != os.getpid():
             return
         if forks_before != forks.count():  # A forked child may still be reading it.
             self._inherited.append((region, range(forks_before, forks.count())))
-        elif self._is_closed or self._warm.nbytes >= self._spare_bytes:
+        elif self._is_closed or self._warm.nbytes >= self._spare_bytes or not self._frees_pages:
             self._has_overflowed = True
             self._discard(region, mapping)
+            self._tidy()
         else:
+            self._lent.discard(region)
             self._warm.add(region)
 
     def _discard(self, region: Region, mapping: mmap.mmap) -> None:
-        if hasattr(mmap, "MADV_REMOVE"):
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_REMOVE, region[2], region[3])
+        if self._frees_pages:
+            start, _, offset, size = region
+            self._frees_pages = system.free_pages(self.descriptor, mapping, start, offset, size)
+        self._lent.discard(region)  # Only now may the file be closed.
         self._cold.add(region)
+
+    def _tidy(self) -> None:
+        """A finalizer may call it, even on the thread that holds the lock. So it never waits."""
+        if (self._frees_pages and not self._is_closed) or not self._lock.acquire(blocking=False):
+            return
+        try:
+            kept = max(map(_end, self._lent.copy()), default=0)
+            spare = 0 if self._is_closed else self._spare_bytes
+            if self._is_closed and not kept:
+                self._close_file()
+            elif not self._frees_pages and self._written > kept + spare:
+                system.resize_space(self.descriptor, kept)
+                system.resize_space(self.descriptor, self._end)
+                self._written = kept
+        finally:
+            self._lock.release()
 
     def _discard_warm(self, beyond: int = -1) -> None:
         while self._warm.nbytes > beyond and (region := self._warm.take_any()):
@@ -151,10 +182,10 @@ class Arena:
                 self._inherited.append(entry)
             else:
                 self._discard(region, mapped[region[0]])
-        return self._cold.take(size) or self._new_region(size)
+        return self._cold.take(size, is_lowest=not self._frees_pages) or self._new_region(size)
 
     def _new_region(self, size: int) -> Region | None:
-        if self._used + size > self._end:
+        if self.used + size > self._end:
             length = int(
                 min(max(_FIRST_SEGMENT, self._end, 4 * size), self._most_bytes - self._end)
             )
@@ -162,12 +193,17 @@ class Arena:
             if length < size:
                 return None
             try:
-                os.ftruncate(self.descriptor, self._end + length)  # Unwritten pages cost nothing.
+                system.resize_space(self.descriptor, self._end + length)
                 self._segments.view((self._end, length, 0, size))
-            except OSError:  # A limit has been lowered since.
+            except OSError:  # A limit has been lowered since, or the paging file is full.
                 return None
-            self._segment_start = self._used = self._end
+            self._segment_start = self.used = self._end
             self._end += length
-        start, offset = self._segment_start, self._used - self._segment_start
-        self._used += size
+        start, offset = self._segment_start, self.used - self._segment_start
+        self.used += size
         return start, self._end - start, offset, size
+
+
+def _end(region: Region) -> int:
+    start, _, offset, size = region
+    return start + offset + size

@@ -15,6 +15,7 @@ from typing import Any
 
 from tfmpload.samples import draws
 from tfmpload.script.libraries import Libraries
+from tfmpload.system import wait_for_item
 
 _THREAD = "tfmpload-loop"
 
@@ -43,7 +44,7 @@ def on_loop(function: Callable[..., Any], *arguments: Any) -> Any:
         task.add_done_callback(_tasks.discard)
 
     loop.call_soon_threadsafe(begin)
-    result, error = outcomes.get()
+    result, error = wait_for_item(outcomes)
     if error is None:
         return result
     try:

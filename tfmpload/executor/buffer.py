@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from tfmpload import system
 from tfmpload.errors import WorkerError
 from tfmpload.executor.work import Work
 
@@ -31,7 +32,7 @@ class Condition:
                     return
                 waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
                 self._waiters.append(waiter)
-            waiter.get()
+            system.wait_for_item(waiter)
 
     def notify_all(self) -> None:
         with self.lock:

@@ -6,14 +6,13 @@ After them, `faulthandler` appends the worker's stack.
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import mmap
 import os
-import signal
 import struct
 import time
 
+from tfmpload import system
 from tfmpload.executor.protocol import Activity
 
 # A task and a row share one number. The offset makes room for the rows below 0.
@@ -40,7 +39,7 @@ def cells(descriptor: int, threads: int) -> list[tuple[memoryview[int], memoryvi
 
 def read(descriptor: int, threads: int) -> list[Activity]:
     now = time.monotonic()
-    first, second = (os.pread(descriptor, size(threads), 0) for _ in range(2))
+    first, second = (system.read_at(descriptor, size(threads), 0) for _ in range(2))
     activities = []
     for earlier, (place, start) in zip(
         _CELL.iter_unpack(first), _CELL.iter_unpack(second), strict=True
@@ -58,7 +57,7 @@ def read(descriptor: int, threads: int) -> list[Activity]:
 def offer_stack(descriptor: int) -> None:
     """The worker's side: its stack is written when it crashes, and when `Stacks` asks."""
     faulthandler.enable(descriptor)
-    faulthandler.register(signal.SIGUSR2, descriptor)
+    system.offer_stack(descriptor)
     os.write(descriptor, b"\n")  # Until now, being asked would have killed it.
 
 
@@ -71,15 +70,14 @@ class Stacks:
         """What `faulthandler` wrote as the worker crashed, or writes now when asked."""
         if living_pid is not None and os.fstat(self._descriptor).st_size > self._cells_end:
             self._start = seen = os.fstat(self._descriptor).st_size
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(living_pid, signal.SIGUSR2)
+            system.ask_for_stack(living_pid)
             deadline = time.monotonic() + _STACK_WAIT_SECONDS
             while time.monotonic() < deadline:
                 time.sleep(0.02)
                 before, seen = seen, os.fstat(self._descriptor).st_size
                 if self._start < seen == before:
                     break
-        text = os.pread(self._descriptor, 1 << 20, self._start)
+        text = system.read_at(self._descriptor, 1 << 20, self._start)
         self._start += len(text)
         return _without_idle_threads(text.decode(errors="replace"))
 

@@ -193,6 +193,10 @@ class Backend(ABC):
     @abstractmethod
     def private_bytes(self, worker: int) -> int: ...
 
+    def miscounted_bytes(self) -> int:
+        """So much of that may in truth be shared memory."""
+        return 0
+
     @abstractmethod
     def fitting_count(self, worker_bytes: int, grown: int) -> int:
         """How many workers of this size there is room for: one for each CPU, or else `grown`."""

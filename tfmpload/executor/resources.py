@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tfmpload import system
+
 _DESCRIPTORS_PER_WORKER = 3
 _ROOT = Path("/")
 _LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
@@ -43,20 +45,12 @@ def available_memory() -> int:
 
 
 def mappable_bytes() -> float:
-    """The size that a new file of shared memory may reach under `ulimit -f` and `ulimit -v`."""
-    import resource  # Only POSIX systems have it, and only workers need it.
-
-    file_size, address_space = (
-        math.inf if (soft := resource.getrlimit(kind)[0]) == resource.RLIM_INFINITY else soft
-        for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS)
-    )
-    # Most of the addresses that are left must stay free for the model.
-    return max(0, min(file_size, (address_space - psutil.Process().memory_info().vms) / 4))
+    return system.mappable_bytes(psutil.Process().memory_info().vms)
 
 
 def most_workers() -> int:
     """As many as take a quarter of the allowed descriptors."""
-    return max(1, os.sysconf("SC_OPEN_MAX") // (4 * _DESCRIPTORS_PER_WORKER))
+    return max(1, system.most_descriptors() // (4 * _DESCRIPTORS_PER_WORKER))
 
 
 def own_cpus() -> int:
@@ -100,7 +94,13 @@ def private_bytes(pid: int) -> int:
         memory = _process(pid).memory_info()
     except psutil.Error:
         return 0
-    return int(memory.rss - getattr(memory, "shared", 0))
+    return int(getattr(memory, "private", 0) or memory.rss - getattr(memory, "shared", 0))
+
+
+def counts_shared_as_private() -> bool:
+    """On macOS and gVisor, `private_bytes` can't tell the two apart."""
+    memory = psutil.Process().memory_info()
+    return not (getattr(memory, "private", 0) or getattr(memory, "shared", 0))
 
 
 def is_stopped(pid: int | None) -> bool:

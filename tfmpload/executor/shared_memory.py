@@ -1,43 +1,26 @@
-"""Shared memory in files without a name: it needs no /dev/shm, and can't be left behind."""
+"""Shared memory as a worker sees it: the job's file, and the segments of an arena."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import os
 import pickle
-import sys
-import tempfile
 
 import numpy as np
 
+from tfmpload import system
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Region
 from tfmpload.samples.arrays import Array
 
 _MADV_POPULATE_READ = 22
-_MFD_CLOEXEC = 1
 _MOST_REMEMBERED = 4096
-
-# Conda's Python has no `os.memfd_create`, and a temporary file would be written to the disk.
-_memfd_create = getattr(
-    ctypes.CDLL(None) if sys.platform == "linux" else None, "memfd_create", None
-)
-
-
-def nameless_file(label: str) -> int:
-    if _memfd_create is not None:
-        descriptor: int = _memfd_create(f"tfmpload-{label}".encode(), _MFD_CLOEXEC)
-        if descriptor >= 0:
-            return descriptor
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def write_payload(payload: Payload) -> int:
     """A file that holds the parts of the payload, each aligned, and at its end where they are."""
-    descriptor, extents = nameless_file("job"), payload.extents()
+    descriptor, extents = system.nameless_file("job"), payload.extents()
     try:
         with open(descriptor, "wb", closefd=False) as file:
             for part, (start, _) in zip(payload.parts, extents, strict=True):
@@ -51,14 +34,10 @@ def write_payload(payload: Payload) -> int:
 
 
 def read_payload(descriptor: int) -> Payload:
-    memory = copy_on_write(descriptor)
+    """All workers read the same pages, and one that writes harms no other."""
+    memory = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
     extents = pickle.loads(memory[int.from_bytes(memory[-8:].data, "little") : -8].data)
     return Payload.lying_in(memory, extents)
-
-
-def copy_on_write(descriptor: int, start: int = 0, size: int = 0) -> Array:
-    """All workers read the same pages, and one that writes harms no other."""
-    return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY, offset=start), "u1")
 
 
 class Segments:
@@ -72,8 +51,14 @@ class Segments:
     def view(self, region: Region) -> Array:
         start, length, offset, size = region
         if start not in self.mapped:
-            self.mapped[start] = mmap.mmap(self.descriptor, length, offset=start)
+            self.mapped[start] = system.map_segment(self.descriptor, start, length)
         return np.frombuffer(self.mapped[start], np.uint8, size, offset)
+
+    def private_view(self, region: Region) -> Array:
+        """What this process writes there, no other sees."""
+        start, _, offset, size = region
+        mapping = system.map_segment(self.descriptor, start, offset + size, mmap.ACCESS_COPY)
+        return np.frombuffer(mapping, np.uint8, size, offset)
 
     def prefault(self, region: Region) -> None:
         """Maps all pages of a region in one call, which is far cheaper than a fault for each."""
@@ -81,5 +66,5 @@ class Segments:
             if len(self._prefaulted) >= _MOST_REMEMBERED:  # Slots of varying sizes never repeat.
                 self._prefaulted.clear()
             self._prefaulted.add(region)
-            with contextlib.suppress(OSError):  # Linux before 5.14, and other systems.
+            with contextlib.suppress(AttributeError, OSError):  # Only Linux 5.14 and later.
                 self.mapped[region[0]].madvise(_MADV_POPULATE_READ, region[2], region[3])

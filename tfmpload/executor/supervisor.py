@@ -160,7 +160,9 @@ class Supervisor:
             if not self._is_measured:
                 self._worker_bytes, self._is_measured = held, state.has_loaded
             self._resize()
-        elif (grown := held - record.first_bytes) > budget.growth_limit(self._memory, self.wanted):
+            return
+        grown, limit = held - record.first_bytes, budget.growth_limit(self._memory, self.wanted)
+        if grown > limit and (grown := grown - self._backend.miscounted_bytes()) > limit:
             state.closing = True
             self.restarts += 1
             logger.warning(

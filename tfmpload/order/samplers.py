@@ -205,7 +205,7 @@ class Blocks(Sampler):
         shifts = self._ends[blocks] - ends
         # Windows of even size, so that the epoch doesn't end on one block that mixes with none.
         windows = -(-count // self._window)
-        bounds = np.append(0, ends)[np.arange(windows + 1) * count // windows]
+        bounds = np.append(0, ends)[np.arange(windows + 1, dtype=np.int64) * count // windows]
 
         def order(positions: Indices) -> Indices:
             window = np.searchsorted(bounds, positions, "right") - 1

@@ -136,7 +136,10 @@ class SizedPlan(Plan):
         block_epoch, block_start, block = self._block
         if block_epoch != epoch or start < block_start or stop > block_start + len(block):
             end = min(max(stop, start + _BLOCK), self.epoch_length)
-            block_start, block = start, self._epoch_order(epoch)(np.arange(start, end))
+            block_start, block = (
+                start,
+                self._epoch_order(epoch)(np.arange(start, end, dtype=np.int64)),
+            )
             if len(block) <= _BLOCK:
                 self._block = (epoch, start, block)
         return block[start - block_start : stop - block_start]

@@ -15,7 +15,7 @@ from tfmpload import checks
 from tfmpload.executor import functions, tally
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.preloading.fingerprint import fingerprint
-from tfmpload.preloading.places import InDirectory, InMemory
+from tfmpload.preloading.places import InDirectory, InMemory, in_memory
 from tfmpload.preloading.records import NamedTuples, decode, encode
 from tfmpload.preloading.shelf import Shelf
 from tfmpload.samples import draws
@@ -61,7 +61,7 @@ class Cached(Wrapper):
         self._length = len(self.source)
         self._place: InMemory | InDirectory
         if directory is None:
-            self._place = InMemory(most)
+            self._place = in_memory(most)
         elif isinstance(directory, (str, os.PathLike)) and "://" not in str(directory):
             folder = Path(directory).expanduser().resolve()
             self._place = InDirectory(folder, fingerprint(self.source, self.load), most)

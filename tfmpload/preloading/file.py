@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import glob
 import json
 import logging
@@ -18,6 +17,7 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
+from tfmpload import system
 from tfmpload.errors import Error
 from tfmpload.preloading.records import Record
 from tfmpload.preloading.source import Preloaded, pour
@@ -50,13 +50,14 @@ def built(path: Path, fingerprint: str, records: Iterable[Record]) -> Preloaded:
     _sweep(path.parent.glob(f"{glob.escape(prefix)}*.tfmpload-draft"))
     draft = path.with_name(f"{prefix}{uuid.uuid4().hex[:12]}.tfmpload-draft")
     try:
-        with draft.open("x+b") as file:
+        with open(system.open_file(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL), "r+b") as file:
             with contextlib.suppress(OSError):  # Without locks, nothing is swept up either.
-                fcntl.flock(file, fcntl.LOCK_SH)  # An exclusive one would keep out its readers.
+                system.lock(file.fileno(), keeps_readers_out=False)
             _write(file, fingerprint, records)
             _publish(draft, path, fingerprint)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # On Windows, a reader may have it open by now.
+            draft.unlink()
     with contextlib.suppress(_Stale):
         if (result := _read(path, fingerprint)) is not None:
             return result
@@ -82,7 +83,11 @@ class _Data:
 
 
 def _open(path: Path) -> Any:
-    return h5py.File(path, "r", rdcc_nbytes=0)  # A cache would read a whole chunk for each record.
+    """It never changes, so it needs no lock. But HDF5 refuses a file that is open in both ways."""
+    try:
+        return h5py.File(path, "r", rdcc_nbytes=0)  # A cache would read a chunk for each record.
+    except OSError:
+        return h5py.File(path, "r", rdcc_nbytes=0, locking=False)
 
 
 def _identity(file: Any) -> tuple[Any, Any]:
@@ -173,15 +178,21 @@ def _publish(draft: Path, path: Path, fingerprint: str) -> None:
         with contextlib.suppress(_Stale):
             if _read(path, fingerprint) is not None:
                 return  # Another process was faster, and may be using its file already.
-        draft.replace(path)
+        try:
+            draft.replace(path)
+        except PermissionError as error:
+            raise Error(
+                f"{path} can't be replaced: {error.strerror}. On Windows it may be open in an "
+                "earlier result of preload. Drop that one, or pass another path."
+            ) from error
 
 
 def _sweep(drafts: Iterable[Path]) -> None:
     """Removes what killed processes have left. An empty draft may be about to get its lock."""
     for draft in drafts:
-        with contextlib.suppress(OSError), draft.open("r+b") as file:
+        with contextlib.suppress(OSError), open(system.open_file(draft, os.O_RDWR), "r+b") as file:
             if draft.stat().st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                system.lock(file.fileno(), keeps_readers_out=True)
                 draft.unlink()
 
 

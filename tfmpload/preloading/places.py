@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
+import tempfile
 import time
 import uuid
 import weakref
@@ -12,9 +14,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tfmpload import effects
+from tfmpload import effects, system
 from tfmpload.executor import resources
-from tfmpload.executor.shared_memory import nameless_file
 from tfmpload.preloading.shelf import FORMAT, Shelf
 
 _MEMORY_SHARE = 0.5
@@ -31,8 +32,12 @@ class InDirectory:
 
     def open(self, count: int) -> Shelf:
         os.makedirs(os.path.dirname(self.name), exist_ok=True)  # Another node may lack it.
-        os.close(os.open(self.name, os.O_CREAT | os.O_NOFOLLOW, 0o666))
+        os.close(system.open_file(self.name, os.O_CREAT))
         return Shelf(self.name, count, self._most_bytes, checks_records=True)
+
+
+def in_memory(most_bytes: int | None) -> InMemory:
+    return (InMemory if sys.platform == "linux" else _InTemporaryFile)(most_bytes)
 
 
 class InMemory:
@@ -67,7 +72,7 @@ class InMemory:
     def _new_file(self) -> int:
         effects.fill_standard_descriptors()
         # Its name tells its age. Inode numbers don't, as each CPU hands out its own.
-        return nameless_file(f"{self.name}-{time.monotonic_ns():020}")
+        return system.nameless_file(f"{self.name}-{time.monotonic_ns():020}")
 
     def _hold(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -89,3 +94,19 @@ class InMemory:
                         name = os.readlink(entry)
                         if self.name in name and entry.stat().st_uid == os.geteuid():
                             yield name, entry.path
+
+
+class _InTemporaryFile(InMemory):
+    """Without /proc, others need a path. The system's cache of files keeps it in memory."""
+
+    def open(self, count: int) -> Shelf:
+        with contextlib.suppress(FileExistsError):  # Unless this is another machine.
+            self._hold(self._new_file())
+        return Shelf(self._path(), count, self._most_bytes, checks_records=False)
+
+    def _new_file(self) -> int:
+        effects.fill_standard_descriptors()
+        return system.temporary_file(self._path(), self)
+
+    def _path(self) -> str:
+        return os.path.join(tempfile.gettempdir(), f"tfmpload-{self.name}")

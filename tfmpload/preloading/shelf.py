@@ -15,6 +15,7 @@ import zlib
 
 import numpy as np
 
+from tfmpload import system
 from tfmpload.samples.arrays import Array
 
 FORMAT = 1
@@ -36,14 +37,14 @@ class Shelf:
 
     def read(self, number: int) -> Array | None:
         """A copy of the record. None if it is missing or damaged."""
-        entry = os.pread(self._file, _ENTRY.size, _ENTRY.size * number)
+        entry = system.read_at(self._file, _ENTRY.size, _ENTRY.size * number)
         if len(entry) < _ENTRY.size:
             return None
         offset, length, checksum, own = _ENTRY.unpack(entry)
         if not length or own != zlib.crc32(entry[:_CHECKED], number):
             return None
         record = np.empty(length, np.uint8)
-        if os.preadv(self._file, [record.data], offset) < length:
+        if system.read_into(self._file, record.data, offset) < length:
             return None
         self.nbytes = max(self.nbytes, offset + length - self._start)
         return record if checksum == self._checksum(record.data, number) else None
@@ -57,9 +58,10 @@ class Shelf:
             if self._appender is None:
                 self._appender = self._opened(self._path, os.O_WRONLY | os.O_APPEND)
             if not self.nbytes:  # The entries' room ends with a byte that has no other use.
-                os.pwrite(self._file, b"\0", self._start - 1)
-            written = os.write(self._appender, record)
-            end = os.lseek(self._appender, 0, os.SEEK_CUR)
+                system.write_at(self._file, b"\0", self._start - 1)
+            if (place := system.append(self._appender, record)) is None:
+                return
+        written, end = len(place), place.stop
         if written < len(record):
             raise OSError("The disk is full.")
         if end > self._end:  # Another process has taken the room. All behind this is over, too.
@@ -68,7 +70,7 @@ class Shelf:
             return
         fields = end - written, written, self._checksum(record, number)
         own = zlib.crc32(_ENTRY.pack(*fields, 0)[:_CHECKED], number)
-        os.pwrite(self._file, _ENTRY.pack(*fields, own), _ENTRY.size * number)
+        system.write_at(self._file, _ENTRY.pack(*fields, own), _ENTRY.size * number)
         self.nbytes = end - self._start
 
     def _size(self) -> int:
@@ -79,6 +81,6 @@ class Shelf:
         return zlib.crc32(record, number) if self._checks_records else 0
 
     def _opened(self, path: str, flags: int) -> int:
-        descriptor = os.open(path, flags)
+        descriptor = system.open_file(path, flags)
         weakref.finalize(self, os.close, descriptor).atexit = False
         return descriptor

@@ -36,7 +36,7 @@ def is_library(file: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _leads_to_library(file: str) -> bool:
     path = os.path.realpath(file)
-    return path.startswith(_LIBRARIES) or "/site-packages/" in path
+    return path.startswith(_LIBRARIES) or "site-packages" in path.split(os.sep)
 
 
 def is_installed(file: str) -> bool:

@@ -5,6 +5,7 @@ Statuses store it, so it may never change.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator
@@ -18,25 +19,28 @@ _NAMES = (str, os.PathLike)
 _CHUNK = 1 << 16
 
 
-def names_digest(source: Any) -> str | None:
-    """None for a source without strings or paths, or one whose items only `[i]` can tell."""
+def names_digest(source: Any, backslash: str = "/") -> str | None:
+    """None for a source without strings or paths, or one whose items only `[i]` can tell.
+
+    A backslash counts as a slash, as on Windows. In format 1 it counted as itself.
+    """
     columns = columns_of(unwrapped(source))
     # Saved statuses hold digests that leave pandas columns out wherever another one has names.
-    return _digest(columns) or _digest(
-        [np.asarray(column) for column in columns if type(column) is PandasObjects]
-    )
+    of_pandas = [np.asarray(column) for column in columns if type(column) is PandasObjects]
+    return _digest(columns, backslash) or _digest(of_pandas, backslash)
 
 
-def _digest(columns: list[Any]) -> str | None:
+def _digest(columns: list[Any], backslash: str) -> str | None:
     digest = hashlib.blake2b(digest_size=8)
     found = False
     for column in columns:
         for name_of in _name_fields(column):
             found = True
             # The folder that they share is left out, so that the data may move.
-            extremes = [pick(names) for names in _chunks(column, name_of) for pick in (min, max)]
+            chunks = functools.partial(_chunks, column, name_of, backslash)
+            extremes = [pick(names) for names in chunks() for pick in (min, max)]
             start = os.path.commonprefix(extremes).rfind("/") + 1  # noqa: RUF071
-            for names in _chunks(column, name_of):
+            for names in chunks():
                 text = "\0".join([name[start:] for name in names]) + "\0"
                 digest.update(text.encode("utf-8", "surrogatepass"))
     return digest.hexdigest() if found else None
@@ -65,10 +69,10 @@ def _field(key: Any) -> Callable[[Any], Any]:
     return field
 
 
-def _chunks(column: Any, name_of: Callable[[Any], Any]) -> Iterator[list[str]]:
+def _chunks(column: Any, name_of: Callable[[Any], Any], backslash: str) -> Iterator[list[str]]:
     for start in range(0, len(column), _CHUNK):
         names = map(name_of, column[start : start + _CHUNK])
         yield [
-            name if isinstance(name, str) else os.fsdecode(name) if isinstance(name, _NAMES) else ""
+            os.fsdecode(name).replace("\\", backslash) if isinstance(name, _NAMES) else ""
             for name in names
         ]

@@ -55,7 +55,8 @@ def _files(folder: str, endings: tuple[str, ...]) -> list[str]:
     for parent, folders, files in os.walk(folder, onerror=_raise):
         folders[:] = _visible(folders)
         found += [(parent, name) for name in _visible(files) if name.lower().endswith(endings)]
-    return [os.path.join(*parts) for parts in sorted(found)]
+    found.sort(key=lambda parts: (parts[0].replace(os.sep, "/"), parts[1]))  # Alike on Windows.
+    return [os.path.join(*parts) for parts in found]
 
 
 def _visible(names: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -27,8 +28,10 @@ class _Watcher:
     def __init__(self) -> None:
         self.pid = os.getpid()
         effects.fill_standard_descriptors()
-        self._heard, self._wakeup = os.pipe()
-        os.set_blocking(self._wakeup, False)
+        self._heard, wakeup = socket.socketpair()  # Windows takes no pipe.
+        self._heard.setblocking(True)
+        wakeup.setblocking(False)
+        self._wakeup = wakeup.detach()
         self._forward_to: tuple[int, int] | None = None  # A descriptor, and its file's inode.
         threading.Thread(target=self._listen, name="tfmpload-interrupt", daemon=True).start()
 
@@ -44,7 +47,7 @@ class _Watcher:
             effects.swap_wakeup_descriptor(previous)
 
     def _listen(self) -> None:
-        while numbers := os.read(self._heard, 64):
+        while numbers := self._heard.recv(64):
             with contextlib.suppress(OSError):
                 if self._forward_to and os.fstat(self._forward_to[0]).st_ino == self._forward_to[1]:
                     os.write(self._forward_to[0], numbers)
@@ -90,7 +93,7 @@ _watcher: _Watcher | None = None
 def watch() -> None:
     """Only the main thread can set this up; on any other it does nothing."""
     global _watcher
-    if os.name == "posix" and threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is threading.main_thread():
         if _watcher is None:
             effects.at_fork(after_in_child=_in_forked_child)
         if _watcher is None or _watcher.pid != os.getpid():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import select
 import socket
 import sys
 import time
@@ -14,7 +13,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tfmpload import effects
+from tfmpload import effects, system
 from tfmpload.errors import WorkerError
 from tfmpload.executor import resources
 from tfmpload.executor.arena import Arena
@@ -72,7 +71,10 @@ class ProcessBackend(Backend):
     shares_memory = True
 
     def __init__(self, job: Payload, threads: int) -> None:
-        _check_system()
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise WorkerError(
+                f"Workers need a Python interpreter to start, which this system lacks. {_WAY_OUT}"
+            )
         try:
             effects.fill_standard_descriptors()
             self._job_file = write_payload(job)
@@ -84,12 +86,14 @@ class ProcessBackend(Backend):
                 f"{error}. Check the limits that `ulimit -a` shows. {_WAY_OUT}"
             ) from error
         self._bell_pull.setblocking(False)
-        shared = self._job_file, self._arena.descriptor, self._bell_pull.fileno()
-        self._launcher = Launcher(shared, threads)
+        self._launcher = Launcher(
+            self._bell_pull, (self._job_file, self._arena.descriptor), threads
+        )
+        self._job_bytes = job.nbytes
         self._workers: dict[int, _Worker] = {}
         self._by_descriptor: dict[int, int] = {}
-        self._poll = select.poll()
-        self._poll.register(self._bell, select.POLLIN)
+        self._poll = system.Poller()
+        self._poll.watch(self._bell, reads=True, writes=False)
         self._next_sweep = 0.0
         self._ids = itertools.count(1)  # The consumer rings as 0.
         self._version = _Version()
@@ -107,7 +111,7 @@ class ProcessBackend(Backend):
 
     def remove(self, worker: int) -> None:
         process = self._workers[worker].process
-        self._poll.unregister(process.channel.socket)
+        self._poll.forget(process.channel.socket)
         del self._by_descriptor[process.channel.socket.fileno()]
         process.kill()
         del self._workers[worker]  # Only now may its slots be reused.
@@ -124,7 +128,7 @@ class ProcessBackend(Backend):
 
     def wait(self, timeout: float | None) -> list[Event]:
         heard = set()
-        for descriptor, _ in self._poll.poll(None if timeout is None else timeout * 1000):
+        for descriptor in self._poll.wait(timeout):
             if descriptor in self._by_descriptor:
                 heard.add(self._by_descriptor[descriptor])
             else:
@@ -162,6 +166,9 @@ class ProcessBackend(Backend):
     def private_bytes(self, worker: int) -> int:
         return resources.private_bytes(self._workers[worker].process.pid)
 
+    def miscounted_bytes(self) -> int:
+        return (self._arena.used + self._job_bytes) * resources.counts_shared_as_private()
+
     def fitting_count(self, worker_bytes: int, grown: int) -> int:
         _fitted.add(self)
         return min(max(self._cpus, grown), self._room_for(worker_bytes))
@@ -198,7 +205,7 @@ class ProcessBackend(Backend):
 
     def _watch(self, process: Process) -> None:
         channel = process.channel
-        self._poll.register(channel.socket, select.POLLHUP | bool(channel.unsent) * select.POLLOUT)
+        self._poll.watch(channel.socket, reads=False, writes=bool(channel.unsent))
 
     def _spill(self, task: Task) -> Slot | None:
         """A slot for the task's results, with room to spare: unwritten pages cost nothing."""
@@ -246,13 +253,3 @@ class ProcessBackend(Backend):
         if task in state.spills:
             self._result_bytes_per_row.append(Payload(parts).nbytes / count)
         return task, count, Payload(parts).open()
-
-
-def _check_system() -> None:
-    needs = {
-        "POSIX process groups and poll": hasattr(os, "killpg") and hasattr(select, "poll"),
-        "a Python interpreter to start": sys.executable and not getattr(sys, "frozen", False),
-    }
-    for need, is_met in needs.items():
-        if not is_met:
-            raise WorkerError(f"Workers need {need}, which this system lacks. {_WAY_OUT}")

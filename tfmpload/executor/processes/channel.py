@@ -27,6 +27,8 @@ class Channel:
         # A full socket stalls a worker until the parent has woken. The system may grant less.
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        if connection.family != getattr(socket, "AF_UNIX", None):  # Windows makes pairs by TCP.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.unsent: deque[bytes | memoryview] = deque()
         self.has_more = False  # Whether the last `receive` may have left something to read.
         self._received = bytearray()

@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
+from tfmpload import system
 from tfmpload.errors import WorkerError
 from tfmpload.executor import forks, heartbeat
 from tfmpload.executor.environment import worker_environment
 from tfmpload.executor.processes.channel import Channel
 from tfmpload.executor.protocol import Activity
-from tfmpload.executor.shared_memory import nameless_file
 
 # A fresh interpreter: a fork of a process with TensorFlow's threads can deadlock, and
 # multiprocessing's spawn would run the user's script again, with its import of TensorFlow.
@@ -28,18 +26,12 @@ from tfmpload.executor.processes.worker import main
 main(*arguments)
 """
 
-# Ctrl-C is for the parent alone. A new session does that too, but Linux may then schedule the
-# worker as a group of its own, where its niceness counts for nothing.
-_OWN_GROUP: dict[str, Any] = (
-    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
-)
-
 
 class Launcher:
     """Starts workers in the surroundings that the parent had at first, so that all are alike."""
 
-    def __init__(self, shared: tuple[int, ...], threads: int) -> None:
-        self.shared, self.threads = shared, threads  # The descriptors that all workers get.
+    def __init__(self, bell: socket.socket, files: tuple[int, ...], threads: int) -> None:
+        self.bell, self.files, self.threads = bell, files, threads  # What all workers get.
         self.environment = {**os.environ, **worker_environment()}
         self.folder = os.getcwd()
         # The package may have been found through an import hook, or in another directory.
@@ -54,14 +46,12 @@ class Process:
                 mine, other = socket.socketpair()
                 ours.enter_context(mine).setblocking(False)
                 theirs.enter_context(other).setblocking(True)
-                lifeline, held_end = os.pipe()
-                theirs.callback(os.close, lifeline)
-                ours.callback(os.close, held_end)
-                self._heartbeat = nameless_file("heartbeat")
+                self._heartbeat = system.nameless_file("heartbeat")
                 ours.callback(os.close, self._heartbeat)
                 os.write(self._heartbeat, bytes(heartbeat.size(launcher.threads)))
-                descriptors = (other.fileno(), lifeline, self._heartbeat, *launcher.shared)
-                self._process = _spawn(launcher, descriptors, worker)
+                self._child = _spawn(launcher, other, self._heartbeat, worker)
+                ours.callback(self._child.close)
+                self._process = self._child.process
                 self._descriptors = ours.pop_all()
                 forks.inheritances.add(self)
         except OSError as error:
@@ -83,11 +73,7 @@ class Process:
         """For a worker whose socket has closed: the words, and whether it was killed."""
         if not self.has_ended(1.0):
             return "a closed connection", False
-        code = self._process.returncode
-        if code >= 0:
-            return f"exit code {code}", False
-        names = {number.value: number.name for number in signal.Signals}
-        return f"signal {names.get(-code, -code)}", -code in (signal.SIGKILL, signal.SIGTERM)
+        return system.cause_of_exit(self._process.returncode)
 
     def has_ended(self, seconds: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -101,8 +87,7 @@ class Process:
 
     def kill(self) -> None:
         """Ends it, and whatever `load` has started."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        self._child.kill()
         self.has_ended(2.0)  # One that is stuck in the kernel runs no more code either.
         with forks.lock:
             self._descriptors.close()
@@ -112,15 +97,8 @@ class Process:
         self._process.returncode = 0  # It is not the forked child's to wait for.
 
 
-def _spawn(
-    launcher: Launcher, descriptors: tuple[int, ...], worker: int
-) -> subprocess.Popen[bytes]:
-    arguments = json.dumps([launcher.path, [descriptors, worker, launcher.threads]])
-    return subprocess.Popen(
-        [sys.executable, "-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, arguments],
-        stdin=subprocess.DEVNULL,
-        pass_fds=descriptors,
-        env=launcher.environment,
-        cwd=launcher.folder,
-        **_OWN_GROUP,
-    )
+def _spawn(launcher: Launcher, connection: socket.socket, notes: int, worker: int) -> system.Child:
+    given = json.dumps([launcher.path, [worker, launcher.threads]])
+    arguments = ["-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, given]
+    sockets, files = (connection, launcher.bell), (notes, *launcher.files)
+    return system.Child(arguments, sockets, files, launcher.environment, launcher.folder)

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import queue
-import select
-import signal
 import socket
 import sys
 import threading
 import traceback
 from collections import deque
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
+from tfmpload import effects, system
 from tfmpload.executor import heartbeat, shipment, tally
 from tfmpload.executor.context import Contexts
 from tfmpload.executor.failure import end_forked_child
-from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
+from tfmpload.executor.payload import LARGE_BYTES, Payload
 from tfmpload.executor.processes.channel import BELL_BYTES, Channel
 from tfmpload.executor.protocol import Job, Message, Region
-from tfmpload.executor.shared_memory import Segments, copy_on_write, read_payload
+from tfmpload.executor.shared_memory import Segments, read_payload
 from tfmpload.samples import draws
 from tfmpload.script import reporting
-
-_NICENESS = 5
 
 
 class _Outbox:
@@ -36,13 +32,13 @@ class _Outbox:
     earlier result, even while it holds the GIL. All threads of the worker send through this.
     """
 
-    def __init__(self, channel: Channel, bell: int, worker: int) -> None:
+    def __init__(self, channel: Channel, bell: socket.socket, worker: int) -> None:
         self._channel, self._bell = channel, bell
         self._id = worker.to_bytes(BELL_BYTES, "little")
         self._lock = threading.Lock()
         self._reports: deque[bytes] = deque()
-        self._writable = select.poll()
-        self._writable.register(channel.socket, select.POLLOUT)
+        self._writable = system.Poller()
+        self._writable.watch(channel.socket, reads=False, writes=True)
 
     def send(self, *frame: Any) -> None:
         with self._lock:
@@ -70,12 +66,12 @@ class _Outbox:
         self._channel.send(frame)
         while self._channel.unsent:  # The socket is full.
             self._ring()
-            self._writable.poll()
+            self._writable.wait(None)
             self._channel.flush()
 
     def _ring(self) -> None:
         with contextlib.suppress(OSError):  # The parent has been woken already, or is gone.
-            os.write(self._bell, self._id)
+            self._bell.send(self._id)
 
 
 class _Worker:
@@ -85,7 +81,7 @@ class _Worker:
 
     def run(self, job: Job, message: Message, spills: list[Region | None]) -> None:
         """`spills` has a slot for each task whose results may be too large for the socket."""
-        context, started, send = self._contexts.own(), monotonic(), self._outbox.send
+        context, started, send = self._contexts.own(), perf_counter(), self._outbox.send
         context.deadline, context.ignores_deadline_once = message.deadline, not message.queued
         for task, spill in zip(message.tasks, spills, strict=True):
             used = 0
@@ -103,7 +99,7 @@ class _Worker:
                 else:
                     send("result", task.id, count, payload.parts, None)
         context.rest()
-        seconds = monotonic() - started
+        seconds = perf_counter() - started
         self._outbox.announce(
             "finished", task.id, seconds, "tensorflow" in sys.modules, tally.drain()
         )
@@ -119,34 +115,30 @@ class _Worker:
                 os._exit(1)
 
 
-def main(descriptors: list[int], worker_id: int, threads: int) -> None:
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    connection, lifeline, heartbeat_file, job_file, arena, bell = descriptors
-    _die_with_parent(lifeline)
-    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # To a terminal, this is a background job.
-        signal.signal(stop, signal.SIG_IGN)
-    _outlast_sigterm()
+def main(worker_id: int, threads: int) -> None:
+    (connection, bell), (heartbeat_file, job_file, arena) = system.become_worker()
+    connection.setblocking(True)
+    bell.setblocking(False)
     heartbeat.offer_stack(heartbeat_file)
-    channel = Channel(socket.socket(fileno=connection))
+    channel, segments = Channel(connection), Segments(arena)
     outbox = _Outbox(channel, bell, worker_id)
     # A child that `load` forks must not hide this process's death by keeping the socket open.
-    os.register_at_fork(after_in_child=channel.socket.close)
-    _let_trackers_outlive_the_group()
+    effects.at_fork(after_in_child=connection.close)
     reporting.connect(outbox.report)
     draws.dedicate_process(has_one_thread=threads == 1)
     job, version = _started(read_payload(job_file), outbox), 0
     # The trainer's threads wake often and briefly, and must not queue behind a busy worker.
-    os.nice(_NICENESS)
-    worker = _Worker(outbox, Contexts(heartbeat_file, threads, Segments(arena)))
+    system.lower_priority()
+    worker = _Worker(outbox, Contexts(heartbeat_file, threads, segments))
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for _ in range(threads if threads > 1 else 0):
         threading.Thread(target=worker.serve, args=(inbox,), daemon=True).start()
     outbox.announce("ready")
     while (frames := channel.receive()) is not None:
-        for message, spills, (number, *place) in frames:
+        for message, spills, (number, region, extents) in frames:
             if number != version:
-                job, version = _started(_version_at(arena, *place), outbox), number
+                payload = Payload.lying_in(segments.private_view(region), extents)
+                job, version = _started(payload, outbox), number
             if threads > 1:
                 inbox.put((job, message, spills))
             else:
@@ -166,54 +158,3 @@ def _started(payload: Payload, outbox: _Outbox) -> Job:
     if os.getpid() != pid:
         end_forked_child()
     return job
-
-
-def _version_at(arena: int, region: Region, extents: list[Extent]) -> Payload:
-    start, _, offset, size = region
-    return Payload.lying_in(copy_on_write(arena, start + offset, size), extents)
-
-
-def _die_with_parent(lifeline: int) -> None:
-    """Ends this process and its children when the pipe closes, as it does if the parent dies."""
-    if hasattr(fcntl, "F_SETSIG"):
-        # The kernel sends the signal, so it works even while C code hangs holding the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:  # For other systems, and for a parent that is dead already.
-        os.read(lifeline, 1)
-        os.killpg(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, name="tfmpload-lifeline", daemon=True).start()
-
-
-def _outlast_sigterm() -> None:
-    """A scheduler sends it to every process of a job, and the trainer needs batches until it saves.
-
-    Children must still end by it, and would inherit `SIG_IGN`.
-    """
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.siginterrupt(signal.SIGTERM, False)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
-def _let_trackers_outlive_the_group() -> None:
-    """Has the resource trackers of multiprocessing and joblib start in a session of their own.
-
-    A tracker removes a pool's files from /dev/shm once the pool's owner is gone, and then exits.
-    In this process group it would be killed together with that owner.
-    """
-    from multiprocessing import util
-
-    if (spawn := getattr(util, "spawnv_passfds", None)) is None:
-        return
-    # To the user, a worker's end is no leak that a warning should report.
-    prelude = "import os, warnings; os.setsid(); warnings.simplefilter('ignore'); "
-
-    def spawn_apart(path: Any, arguments: list[Any], descriptors: Any) -> Any:
-        if "resource_tracker import main" in str(arguments[-1]):
-            arguments = [*arguments[:-1], prelude + arguments[-1]]
-        return spawn(path, arguments, descriptors)
-
-    vars(util)["spawnv_passfds"] = spawn_apart

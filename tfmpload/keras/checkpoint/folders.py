@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from tfmpload import system
 from tfmpload.executor import forks
 
 Writer = Callable[[IO[bytes]], object]
@@ -72,13 +72,13 @@ class Local:
         tempfile.TemporaryFile(dir=self._path).close()
 
     def lock(self) -> bool:
-        """The lock is on the folder itself, and the kernel ends it with the process."""
+        """The kernel ends the lock with the process."""
         forks.watch()
         try:
             with forks.lock:
-                self._locked = os.open(self._path, os.O_RDONLY)
+                self._locked = system.folder_lock(self._path)
                 forks.inheritances.add(self)
-            fcntl.flock(self._locked, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.lock(self._locked, keeps_readers_out=True)
         except OSError as error:
             self.unlock()
             return not isinstance(error, BlockingIOError)
@@ -111,7 +111,7 @@ class Local:
         finally:
             partial.unlink(missing_ok=True)
         # Or a power cut might keep later deletions and lose the new name.
-        with contextlib.suppress(OSError):  # Some network file systems can't sync a folder.
+        with contextlib.suppress(OSError):  # Windows and some file systems can't sync a folder.
             descriptor = os.open(self._path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
