@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-windows lint benchmark
 
 demo: $(INSTALLED)-examples
 	$(RUN) examples/digits.py
@@ -16,6 +16,11 @@ demo: $(INSTALLED)-examples
 # Without torch, a large download, the few tests that use it are skipped. CI runs them all.
 test: $(INSTALLED)-test $(if $(CI),$(INSTALLED)-torch)
 	$(RUN) -m pytest --numprocesses 2 --dist worksteal
+
+# Needs wine and micromamba. WINE_TESTS=quick is the part that CI runs.
+WINE_TESTS ?= all
+test-windows: | $(RUN)
+	PYTHON=$(RUN) tests/wine.sh $(WINE_TESTS)
 
 # mypy needs the optional libraries, for their types.
 lint: $(INSTALLED)-dev $(INSTALLED)-test

@@ -6,11 +6,11 @@ import os
 import sys
 import time
 
-import psutil
+KILLED = 9 if sys.platform == "win32" else -9  # The return code after `sigkill`.
 
 
 def sigkill():
-    psutil.Process().kill()
+    os.kill(os.getpid(), 9)
 
 
 def segfault():

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 import tfmpload
+from tfmpload import system
 
 
 def leaves(batch):
@@ -114,11 +115,13 @@ class Log:
         self.path.touch()
 
     def add(self, line):
-        with self.path.open("a") as file:
-            file.write(f"{line}\n")
+        descriptor = system.open_file(self.path, os.O_WRONLY | os.O_APPEND)
+        while system.append(descriptor, f"{line}\n".encode()) is None:  # Windows needs a lock.
+            pass
+        os.close(descriptor)
 
     def lines(self):
-        return self.path.read_text().splitlines()
+        return self.path.read_text("utf-8").splitlines()
 
     def numbers(self):
         return [int(line) for line in self.lines()]

@@ -5,15 +5,14 @@ import gc
 import os
 import pickle
 import random
-import resource
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from optional import needs_posix
 from support import as_bytes, wait_until
 
 import tfmpload
@@ -126,6 +125,7 @@ def test_a_named_tuple_from_a_closure_keeps_its_class(make_loader):
     assert type(loader.get_batch()) is type(loader.get_batch()) is Pair
 
 
+@needs_posix
 def test_on_a_machine_without_its_maker_the_processes_agree_on_one_cache(log):
     data = pickle.dumps(Cached(range(3), log.add))
     gc.collect()
@@ -193,7 +193,7 @@ def test_a_worker_that_dies_in_the_middle_of_a_write_leaves_no_wrong_entry(make_
 
             def half(file, data):
                 write(file, data[: len(data) // 2])
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), 9)
 
             os.write = lambda file, data: (half if len(data) > 8000 else write)(file, data)
         return np.full(1000, item)
@@ -203,8 +203,11 @@ def test_a_worker_that_dies_in_the_middle_of_a_write_leaves_no_wrong_entry(make_
     assert loader.stats()["restarts"] == 1 and is_whole(cached)
 
 
+@needs_posix
 def test_a_full_disk_ends_the_caching_and_not_the_run(make_loader, log, tmp_path, caplog):
     def fill_the_disk():
+        import resource
+
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     cached = Cached(range(20), plain(log), directory=tmp_path / "cache")

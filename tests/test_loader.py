@@ -9,7 +9,7 @@ from random import gauss
 import numpy as np
 import pytest
 from numpy.random import rand
-from optional import needs_torch
+from optional import needs_posix, needs_torch
 from support import as_bytes, noisy, wait_until, worker_processes
 
 import tfmpload
@@ -256,6 +256,7 @@ def mapping_of(array):
 @pytest.mark.parametrize(
     "collate", [None, lambda samples: tuple(map(np.stack, zip(*samples, strict=True)))]
 )
+@needs_posix
 def test_large_arrays_are_aligned_views_of_shared_memory_that_labels_dont_pin(make_loader, collate):
     def load(item):
         return np.ones((101, 101), np.uint8), np.ones((99, 99), np.uint8), item

@@ -4,7 +4,6 @@ import gc
 import itertools
 import os
 import pickle
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from contextlib import ExitStack
 import numpy as np
 import psutil
 import pytest
+from optional import needs_posix
 from support import first_time, wait_until, worker_processes
 
 import tfmpload
@@ -151,7 +151,7 @@ def test_a_killed_worker_changes_no_result(make_pool, tmp_path):
     def dies_once(array):
         array += 1
         if array[0] == 4 and first_time(tmp_path / "died"):
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)
         return array.sum()
 
     items = (np.full(10_000, n) for n in range(8))
@@ -224,6 +224,7 @@ def test_setup_runs_once_and_the_function_may_be_in_a_file(make_pool, tmp_path, 
 
 
 @pytest.mark.parametrize("ending", ["finished", "abandoned", "failed"])
+@needs_posix
 def test_a_dropped_pool_leaves_nothing_behind(ending):
     gc.collect()
     process = psutil.Process()

@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import shutil
-import signal
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from faults import KILLED
+from optional import needs_posix
 from support import as_bytes, worker_processes
 
 import tfmpload
@@ -202,7 +203,7 @@ def test_a_killed_run_leaves_no_file_and_the_next_one_tidies_up(run_script, targ
         load = lambda n: bytes(10**6) if n < 5 else os.kill(os.getpid(), 9)
         tfmpload.preload(range(9), load, path=sys.argv[1], num_workers=0)
     """
-    run_script(script, target, returncode=-signal.SIGKILL)
+    run_script(script, target, returncode=KILLED)
     assert [file.suffix for file in target.parent.iterdir()] == [".tfmpload-draft"]
     preload_here([1], abs, path=target)
     assert os.listdir(target.parent) == [target.name]
@@ -226,6 +227,7 @@ def test_two_processes_at_once_both_succeed(run_script, tmp_path, target):
     assert os.listdir(target.parent) == [target.name]
 
 
+@needs_posix
 def test_workers_refuse_a_file_that_has_been_replaced(make_loader, target):
     samples = preload_here([-1], abs, path=target)
     preload_here([-2], abs, path=target)

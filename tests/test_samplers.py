@@ -11,19 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import as_bytes, noisy
+from test_golden import LENGTH, SAMPLERS
 from test_order import chi_square_score
 
 import tfmpload
 from tfmpload import Balanced, Blocks, Buckets, Pad, Weighted
 from tfmpload.order.sized import Order, SizedPlan
 
-LENGTH = 60
-SAMPLERS = {
-    "balanced": Balanced([i % 7 % 3 for i in range(LENGTH)]),
-    "weighted": Weighted([i % 4 / 3 for i in range(LENGTH)], num_samples=70),
-    "buckets": Buckets([i * i % 31 for i in range(LENGTH)]),
-    "blocks": Blocks([10, 0, 25, 5, 1, 19], window=2),
-}
 each_sampler = pytest.mark.parametrize("name", SAMPLERS)
 quick = settings(derandomize=True, deadline=None, max_examples=100)
 
@@ -36,22 +30,6 @@ def batches(sampler, length, size, *, epoch=0, seed=0, shard=(0, 1), drop=False)
 
 def order(*arguments, **options):
     return [index for batch in batches(*arguments, **options) for index in batch]
-
-
-GOLDEN = {
-    "balanced": ("balanced 8cf2bee6e623dc4c", [37, 32, 55, 26, 18, 35, 40, 43], 83515),
-    "weighted": ("weighted 70 8a4ffb384f16d8a1", [19, 47, 10, 34, 13, 42, 43, 22], 76780),
-    "buckets": ("buckets b57490f2bfc744dc", [39, 29, 2, 33, 25, 6, 37, 56], 54236),
-    "blocks": ("blocks 2 e9a5a6bb57fd24ee", [40, 39, 24, 11, 21, 26, 35, 38], 54841),
-}
-
-
-@each_sampler
-def test_orders_and_fingerprints_never_change(name):
-    sampler = SAMPLERS[name]
-    ids = order(sampler, LENGTH, 8, epoch=3, seed=5)
-    checksum = sum(place * index for place, index in enumerate(ids))
-    assert (sampler.fingerprint(), ids[:8], checksum) == GOLDEN[name]
 
 
 @each_sampler

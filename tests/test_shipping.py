@@ -138,7 +138,7 @@ def test_items_of_a_long_list_arrive_as_they_are(make_loader, item):
         ("del os.killpg, os.register_at_fork, select.poll, signal.SIGUSR2", "process groups"),
         ("sys.frozen = True", "a Python interpreter"),
         (
-            "from tfmpload.executor import shared_memory; shared_memory._memfd_create = None; "
+            "from tfmpload.system import posix; posix._memfd_create = None; "
             "tempfile.tempdir = '/no/such/folder'",
             "shared memory",
         ),
@@ -177,7 +177,7 @@ def test_slots_stay_off_the_disk_where_python_has_no_memfd_create(run_script):
 
 @pytest.mark.parametrize("memfd_create", [None, lambda *_: -1], ids=["missing", "refused"])
 def test_temporary_files_stand_in_for_memfd(make_loader, monkeypatch, memfd_create):
-    monkeypatch.setattr("tfmpload.executor.shared_memory._memfd_create", memfd_create)
+    monkeypatch.setattr("tfmpload.system.posix._memfd_create", memfd_create)
     batches = list(make_loader(range(40), lambda i: np.full(10**4, i), batch_size=4))
     assert np.concatenate(batches)[:, -1].tolist() == list(range(40))
 

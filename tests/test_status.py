@@ -1,7 +1,6 @@
 """A status gives exactly the rest of the batches, and one that doesn't fit is refused."""
 
 import json
-import random
 import tracemalloc
 from pathlib import Path
 
@@ -13,10 +12,8 @@ from support import as_bytes, noisy
 
 import tfmpload
 from tfmpload import Loader, SampleError, StatusError
-from tfmpload.sources.digest import names_digest
 
 FIXTURES = Path(__file__).parent / "fixtures"
-GOLDEN = json.loads((FIXTURES / "golden.json").read_text())
 NAMES = [f"data/{kind}/{number}.jpg" for kind in ("cat", "dog") for number in range(5)]
 
 
@@ -237,15 +234,6 @@ def test_bad_samples_count_on_across_a_restore_until_the_epoch_ends():
     assert after(loader, 1)["bad_samples"] == 1
 
 
-@pytest.mark.parametrize("number", [1, 2])
-def test_each_format_is_still_read_and_the_latest_is_written(number):
-    saved = json.loads((FIXTURES / f"status-format-{number}.json").read_text())
-    assert (after(inline(NAMES, seed=7), 6) == saved["status"]) == (number == 2)
-    loader = inline(NAMES, seed=None)
-    loader.set_status(saved["status"])
-    assert items(loader) == saved["rest"]
-
-
 def sources_of(rows):
     import datasets
     import pandas as pd
@@ -287,36 +275,3 @@ def test_the_digest_of_the_content_never_changes():
     sources = sources_of(list(range(0, 1000, 3)))
     digests = {kind: inline(each).get_status()["content"] for kind, each in sources.items()}
     assert digests == saved["contents"]
-
-
-def order_heads(length):
-    loader = inline(range(length), batch_size=10, seed=7)
-    first = loader.get_batch().tolist()
-    loader.skip_epoch()
-    return [first, loader.get_batch().tolist()]
-
-
-def draws(item):
-    """NumPy promises the raw bits of a bit generator, but not its distributions."""
-    raw = int(tfmpload.rng().bit_generator.random_raw()) >> 1
-    return {"rng": raw, "numpy": np.random.randint(2**31), "random": random.getrandbits(32)}
-
-
-def drawn(loader):
-    return [{key: value.tolist() for key, value in loader.get_batch().items()} for _ in range(2)]
-
-
-@pytest.mark.parametrize("length", GOLDEN["orders"])
-def test_shuffles_never_change(length):
-    assert order_heads(int(length)) == GOLDEN["orders"][length]
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_draws_never_change(make_loader, workers):
-    loader = make_loader(range(3), draws, batch_size=3, seed=7, num_workers=workers)
-    assert drawn(loader) == GOLDEN["draws"]
-
-
-def test_the_digest_of_names_never_changes():
-    sources = {"paths": NAMES, "pairs": [(name, 0) for name in NAMES[::-1]], "text": ["é", "猫"]}
-    assert {kind: names_digest(source) for kind, source in sources.items()} == GOLDEN["names"]

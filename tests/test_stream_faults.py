@@ -9,6 +9,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from optional import needs_posix
 from support import as_bytes, first_time, shared_bytes
 
 import tfmpload
@@ -127,7 +128,7 @@ def test_killing_workers_at_random_changes_no_byte(make_loader):
     for step, batch in enumerate(loader):
         got.append(batch)
         if step % 18 == 9:
-            os.kill(chance.choice(loader.stats()["workers"])["pid"], signal.SIGKILL)
+            os.kill(chance.choice(loader.stats()["workers"])["pid"], 9)
     assert as_bytes(got) == as_bytes(made(0)) and loader.stats()["restarts"] >= 5
 
 
@@ -155,6 +156,7 @@ def read_large(part):
     return (np.full(1 << 19, 100 * part + number) for number in range(100))
 
 
+@needs_posix
 def test_items_of_several_mb_stay_in_shared_memory_and_within_the_windows_bound(make_loader):
     loader = make_loader(
         Stream(range(3), read_large, window=12), np.max, batch_size=2, shuffle=True

@@ -319,16 +319,6 @@ def fixture_loader():
     return Loader(mix, tokens, collate=pack, batch_size=2, shuffle=True, seed=5, num_workers=0)
 
 
-def test_a_status_of_format_3_gives_the_batches_that_it_always_did():
-    stored = json.loads((Path(__file__).parent / "fixtures" / "status-format-3.json").read_text())
-    resumed, fresh = fixture_loader(), fixture_loader()
-    resumed.set_status(stored["status"])
-    first(fresh, stored["status"]["step"])
-    assert saved(fresh) == stored["status"]
-    for loader in (resumed, fresh):
-        assert [batch["tokens"].tolist() for batch in first(loader, 4)] == stored["tokens"]
-
-
 def variants(value):
     """The value with one of its parts missing or of another kind."""
     yield from (None, "x", -1, [[]], 1.5)

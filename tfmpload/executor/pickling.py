@@ -182,7 +182,10 @@ def _reduce_hdf5(value: Any) -> Any:
         raise ValueError("an HDF5 file is closed. Keep it open for as long as you load from it.")
     file = value.file
     path = os.path.abspath(file.filename)
-    is_on_disk = file.driver in ("sec2", "stdio") or (file.driver, file.mode) == ("core", "r")
+    is_on_disk = file.driver in ("sec2", "stdio", "windows") or (file.driver, file.mode) == (
+        "core",
+        "r",
+    )
     if file.driver == "sec2":  # A relative name may date from another working directory.
         handle = file.id.get_vfd_handle()
         path = link if os.path.isfile(link := os.path.realpath(f"/proc/self/fd/{handle}")) else path

@@ -19,6 +19,7 @@ from tfmpload.executor import resources
 from tfmpload.preloading.shelf import FORMAT, Shelf
 
 _MEMORY_SHARE = 0.5
+_HAS_PROC = sys.platform == "linux"
 
 
 _in_memory: weakref.WeakSet[InMemory] = weakref.WeakSet()
@@ -37,7 +38,7 @@ class InDirectory:
 
 
 def in_memory(most_bytes: int | None) -> InMemory:
-    return (InMemory if sys.platform == "linux" else _InTemporaryFile)(most_bytes)
+    return (InMemory if _HAS_PROC else _InTemporaryFile)(most_bytes)
 
 
 class InMemory:

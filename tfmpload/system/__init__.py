@@ -29,6 +29,7 @@ free_pages = _own.free_pages
 
 # The parent's side of workers.
 wait_for_item = _own.wait_for_item
+unmet_need = _own.unmet_need
 most_descriptors = _own.most_descriptors
 Child = _own.Child
 Poller = _own.Poller

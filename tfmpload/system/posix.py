@@ -1,17 +1,15 @@
-"""Linux, and systems like it."""
+"""Linux, and systems like it. Loading in the caller needs neither `fcntl` nor `resource`."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import faulthandler
-import fcntl
 import json
 import math
 import mmap
 import os
 import queue
-import resource
 import select
 import signal
 import socket
@@ -67,10 +65,15 @@ def open_file(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW * bool(flags & os.O_CREAT), 0o666)
 
 
-# These three leave the descriptor's position alone, so any thread may call them.
+# Any thread may call these three.
 
-read_at = os.pread
-write_at = os.pwrite
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    return os.pread(descriptor, size, offset)
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> int:
+    return os.pwrite(descriptor, data, offset)
 
 
 def read_into(descriptor: int, memory: memoryview, offset: int) -> int:
@@ -89,6 +92,10 @@ def append(descriptor: int, data: bytearray) -> range | None:
 
 def lock(descriptor: int, *, keeps_readers_out: bool) -> None:
     """Until it is closed. Raises BlockingIOError if another has it, and OSError without locks."""
+    try:
+        import fcntl
+    except ImportError as error:
+        raise OSError("This system has no locks.") from error
     fcntl.flock(descriptor, (fcntl.LOCK_EX if keeps_readers_out else fcntl.LOCK_SH) | fcntl.LOCK_NB)
 
 
@@ -99,6 +106,8 @@ def folder_lock(folder: Path) -> int:
 
 def mappable_bytes(mapped: int) -> float:
     """What shared memory may reach under `ulimit -f` and `-v`, beside what is mapped already."""
+    import resource
+
     file_size, address_space = (
         math.inf if (soft := resource.getrlimit(kind)[0]) == resource.RLIM_INFINITY else soft
         for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS)
@@ -126,6 +135,8 @@ def free_pages(space: int, segment: mmap.mmap, start: int, offset: int, size: in
         return not _libc.fallocate(space, _PUNCH_HOLE, *place)
     with contextlib.suppress(OSError):
         if sys.platform == "darwin":
+            import fcntl
+
             fcntl.fcntl(space, _F_PUNCHHOLE, struct.pack("IIqq", 0, 0, start + offset, size))
             return True
     return False
@@ -134,6 +145,12 @@ def free_pages(space: int, segment: mmap.mmap, start: int, offset: int, size: in
 def wait_for_item(items: queue.SimpleQueue[Any]) -> Any:
     """Ctrl-C ends the wait."""
     return items.get()
+
+
+def unmet_need() -> str | None:
+    """What workers need and this system lacks."""
+    is_met = hasattr(os, "killpg") and hasattr(select, "poll")
+    return None if is_met else "POSIX process groups and poll"
 
 
 def most_descriptors() -> int:
@@ -232,6 +249,8 @@ def lower_priority() -> None:
 
 def _die_with_parent(lifeline: int) -> None:
     """Ends this process and its children when the pipe closes, as it does if the parent dies."""
+    import fcntl
+
     if hasattr(fcntl, "F_SETSIG"):
         # The kernel sends the signal, so it works even while C code hangs holding the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())

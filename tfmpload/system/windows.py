@@ -183,6 +183,10 @@ def wait_for_item(items: queue.SimpleQueue[Any]) -> Any:
             return items.get(timeout=0.1)
 
 
+def unmet_need() -> str | None:
+    return None
+
+
 def most_descriptors() -> int:
     return 3 * _MOST_SELECTED  # Of a worker's three, one is a socket.
 

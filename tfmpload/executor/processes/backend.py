@@ -71,10 +71,9 @@ class ProcessBackend(Backend):
     shares_memory = True
 
     def __init__(self, job: Payload, threads: int) -> None:
-        if not sys.executable or getattr(sys, "frozen", False):
-            raise WorkerError(
-                f"Workers need a Python interpreter to start, which this system lacks. {_WAY_OUT}"
-            )
+        has_python = sys.executable and not getattr(sys, "frozen", False)
+        if need := system.unmet_need() if has_python else "a Python interpreter to start":
+            raise WorkerError(f"Workers need {need}, which this system lacks. {_WAY_OUT}")
         try:
             effects.fill_standard_descriptors()
             self._job_file = write_payload(job)
