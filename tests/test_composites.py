@@ -178,6 +178,12 @@ def test_a_batch_may_hold_tensorflows_own(make_dataset, is_declared):
     assert nested.values.row_splits.tolist() == [0, 1, 1, 2] and sparse.toarray()[0, 1, 0] == 7
 
 
+def test_a_ragged_tensor_is_a_source(make_dataset):
+    rows = tf.ragged.constant([[1, 2], [], [3]])
+    [batch] = make_dataset(rows, batch_size=3, collate=Ragged(), num_workers=0)
+    assert batch.to_list() == rows.to_list() and batch.dtype == tf.int32
+
+
 def test_a_ragged_tensor_is_no_row(make_loader):
     with pytest.raises(tfmpload.SampleError, match=r"collate=tfmpload.Ragged\(\)"):
         make_loader([tf.ragged.constant([[1], []])], batch_size=1, num_workers=0).get_batch()

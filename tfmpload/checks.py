@@ -22,7 +22,7 @@ class Settled:
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if _in_use.get(id(self)) is self and (remedy := self._remedy(name)):
+        if name[:1] != "_" and _in_use.get(id(self)) is self and (remedy := self._remedy(name)):
             kind = type(self).__name__
             warnings.warn(f"Assigning to {kind}.{name} has no effect. {remedy}", stacklevel=2)
         super().__setattr__(name, value)

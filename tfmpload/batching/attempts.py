@@ -19,14 +19,13 @@ from tfmpload.samples.arrays import Array, Unfit
 from tfmpload.samples.draws import draws_for
 from tfmpload.samples.precedents import followed
 from tfmpload.samples.spec import Spec, flatten
-from tfmpload.script.generators import Generators
+from tfmpload.script.generators import MOST_LOOKS, Generators
 from tfmpload.sources.columns import SHRUNK, shortest_length
 
 Outcome = tuple[int, Any, Any]  # A row, its item, and its sample or a `Failure`.
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10.0
-_MOST_LOOKS = 4
 _UNREAD: Any = object()
 
 
@@ -108,14 +107,14 @@ class Attempts(NamedTuple):
         self, outcome: Outcome, again: Callable[[], Outcome], context: WorkerContext
     ) -> Outcome:
         """Calls again while the code comes upon generators that were not seeded, or raises."""
-        pause, retries, looks = _FIRST_PAUSE_SECONDS, self.policy.retries, _MOST_LOOKS
+        retried, looks = 0, MOST_LOOKS
         while True:
             if looks and self.generators.missed_some(context.rest):
                 looks -= 1
-            elif retries and type(outcome[-1]) is Failure:
+            elif retried < self.policy.retries and type(outcome[-1]) is Failure:
                 context.rest()
-                time.sleep(pause)
-                pause, retries = min(2 * pause, _LONGEST_PAUSE_SECONDS), retries - 1
+                pause_before_retry(retried)
+                retried += 1
             else:
                 return outcome
             outcome = again()
@@ -128,6 +127,10 @@ class Attempts(NamedTuple):
                 summary = f"is gone: the source has shrunk to {length} items. {SHRUNK}"
                 return failure._replace(summary=summary, is_fatal=True)
         return failure
+
+
+def pause_before_retry(earlier: int) -> None:
+    time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** min(earlier, 9), _LONGEST_PAUSE_SECONDS))
 
 
 def flattened(

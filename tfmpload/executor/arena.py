@@ -88,7 +88,7 @@ class Arena:
         self._spare_bytes = 0
         self._most_bytes = resources.mappable_bytes()
         self._segments = Segments(self.descriptor)
-        self._lock = threading.Lock()  # No finalizer takes it.
+        self._lock = threading.Lock()  # No finalizer waits for it.
         self._end = self._segment_start = 0
         self.used = 0  # Nothing beyond this has ever been lent.
         self._lent: set[Region] = set()
@@ -155,16 +155,19 @@ class Arena:
         if (self._frees_pages and not self._is_closed) or not self._lock.acquire(blocking=False):
             return
         try:
-            kept = max(map(_end, self._lent.copy()), default=0)
-            spare = 0 if self._is_closed else self._spare_bytes
-            if self._is_closed and not kept:
+            if not self._frees_pages and self._close_file.alive:
+                self._cut_off()
+            if self._is_closed and not self._lent:
                 self._close_file()
-            elif not self._frees_pages and self._written > kept + spare:
-                system.resize_space(self.descriptor, kept)
-                system.resize_space(self.descriptor, self._end)
-                self._written = kept
         finally:
             self._lock.release()
+
+    def _cut_off(self) -> None:
+        kept = max(map(_end, self._lent.copy()), default=0)
+        if self._written > kept + (0 if self._is_closed else self._spare_bytes):
+            system.resize_space(self.descriptor, kept)
+            system.resize_space(self.descriptor, self._end)
+            self._written = kept
 
     def _discard_warm(self, beyond: int = -1) -> None:
         while self._warm.nbytes > beyond and (region := self._warm.take_any()):

@@ -47,9 +47,7 @@ class WorkerState:
     most_rows: int = 1  # Starts low, so that a worker which soon crashes still gets things done.
     reserved: bool = False  # It is running a row that has crashed, and nothing beside it.
     closing: bool = False  # It will be removed once it has nothing left to do.
-    had_pinned: bool = (
-        False  # Whether its latest message was pinned work, with which others alternate.
-    )
+    had_pinned: bool = False  # In its latest message. Other work then has its turn.
     has_loaded: bool = False  # Whether it has finished a message of any other work.
 
     def is_late(self, now: float) -> bool:

@@ -19,14 +19,13 @@ from tfmpload.preloading.places import InDirectory, InMemory, in_memory
 from tfmpload.preloading.records import NamedTuples, decode, encode
 from tfmpload.preloading.shelf import Shelf
 from tfmpload.samples import draws
-from tfmpload.script.generators import Generators
+from tfmpload.script.generators import MOST_LOOKS, Generators
 from tfmpload.script.notices import Notices
 from tfmpload.sources.columns import Wrapper, as_source
 from tfmpload.sources.guard import guarded
 
 SEED = 0  # Fixed, so that what is reused holds what a new run would give.
 
-_MOST_LOOKS = 4
 
 _opening = ProcessLock()
 
@@ -126,7 +125,7 @@ class _Open:
         generators, own, loaded = self._generators, draws.draws_for(SEED, "sample"), []
 
         def load() -> None:
-            for _ in range(_MOST_LOOKS):
+            for _ in range(MOST_LOOKS):
                 generators.enter(own, index, index, 0)
                 loaded.append(self._load(self._source[index]))
                 if not generators.missed_some(lambda: None):

@@ -23,6 +23,8 @@ from tfmpload.script.kinds import Kind, Kinds
 from tfmpload.script.notices import Notices
 from tfmpload.script.walk import Reach
 
+MOST_LOOKS = 4  # So often is a call repeated because it has `missed_some`.
+
 _MOST = 256  # Each costs every sample some microseconds.
 # Reading all states for each sample would cost many threads a fifth of their rate.
 _WATCHED_AT_FIRST, _WATCHED_ONE_IN = 256, 31

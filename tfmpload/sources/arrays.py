@@ -45,8 +45,10 @@ def is_foreign(value: Any) -> bool:
     if any(hasattr(type(value), name) for name in _TABLE_PROTOCOLS):
         return True
     shape = getattr(value, "shape", None) if hasattr(type(value), "__getitem__") else None
-    has_rows = isinstance(shape, tuple) and bool(shape) and isinstance(shape[0], numbers.Integral)
-    return has_rows or is_sparse(value)
+    try:
+        return is_sparse(value) or isinstance(shape[0], numbers.Integral)  # type: ignore[index]
+    except (TypeError, LookupError):
+        return False
 
 
 def by_rows(source: Any, name: str) -> Any:
@@ -91,8 +93,8 @@ def _from_arrow(source: Any, name: str) -> Any:
         column = pyarrow.chunked_array([pyarrow.array(source)])
     else:
         column = pyarrow.interchange.from_dataframe(source).to_struct_array()
-    if not pyarrow.types.is_struct(column.type):
-        return column
+    if not pyarrow.types.is_struct(column.type):  # One column, whose own [i] is a row.
+        return source if hasattr(source, "__getitem__") and has_len(source) else column
     names = [field.name for field in column.type]
     check_names(names, name)
     return ArrowRows(pyarrow.table(column.flatten(), names))

@@ -128,7 +128,7 @@ def _adapted(source: Any, name: str) -> Any:
     if isinstance(source, tuple) and any(map(_is_indexable, source)):
         kind = type(source) if hasattr(source, "_fields") else tuple
         return _columns(kind, dict(enumerate(source)), name)
-    if is_a(source, "tensorflow", "Tensor"):
+    if any(is_a(source, "tensorflow", kind) for kind in ("Tensor", "Variable", "RaggedTensor")):
         return source.numpy()  # As a tensor, it would make every worker import TensorFlow.
     if type(source) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
         return _columns(tuple, dict(enumerate(source.tensors)), name)

@@ -80,11 +80,8 @@ def _present(column: Any) -> tuple[Array, Array, Any] | None:
 def _arrays_in(values: Array) -> list[Array]:
     if values.dtype != object:
         return [values] if values.ndim > 1 else []
-    return (
-        [each for each in values if type(each) is np.ndarray]
-        if _kinds(values[:1], np.ndarray)
-        else []
-    )
+    has_arrays = _kinds(values[:1], np.ndarray)
+    return [each for each in values if type(each) is np.ndarray] if has_arrays else []
 
 
 def _kinds(values: Array, *kinds: type) -> bool:
@@ -150,8 +147,9 @@ def _as_numbers(values: Array, has_gaps: bool, name: str) -> Array:
 
 def _exact_floats(values: Array, dtype: type, name: str) -> Array:
     floats: Array = values.astype(dtype)
-    large = abs(floats) >= 2**53
-    if floats[large].tolist() != [getattr(v, "item", lambda v=v: v)() for v in values[large]]:
+    large = abs(floats) >= 2**53  # Only Python compares an integer with a float exactly.
+    exact = [each.item() if isinstance(each, np.generic) else each for each in values[large]]
+    if floats[large].tolist() != exact:
         raise _refused(name, "integers too large for the floats that its gaps or fractions need")
     return floats
 

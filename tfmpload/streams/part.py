@@ -13,7 +13,7 @@ from typing import Any
 from tfmpload.executor.protocol import WorkerContext
 from tfmpload.order.items import DRAW, PART, Item
 from tfmpload.samples import draws
-from tfmpload.script.generators import Generators
+from tfmpload.script.generators import MOST_LOOKS, Generators
 from tfmpload.script.notices import Notices
 from tfmpload.sources.content import item_digest
 
@@ -23,7 +23,6 @@ BEHIND: Any = object()  # An item that is only read again, on the way to the wan
 END: Any = object()
 
 _MOST_BETWEEN_MARKS = 256
-_MOST_LOOKS = 4
 _NOT_ITEMS = (str, bytes, Mapping, set, frozenset, type(None))
 
 # An item's number, the JSON of the `state_dict` before it if there is one, and the item's digest.
@@ -53,7 +52,7 @@ class OpenPart:
         self.number = 0  # Of the item that the iterator gives next.
         self.mark = mark
         self._read, self._seeding, self._generators = read, seeding, generators
-        self._wanted, self._looks, self._notices = wanted, _MOST_LOOKS, notices
+        self._wanted, self._looks, self._notices = wanted, MOST_LOOKS, notices
         self._items: Iterator[Any] | None = None
         self._stateful: list[Any] = []
         self._next_mark = 0

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from tfmpload.batching.attempts import pause_before_retry
 from tfmpload.executor.failure import Failure, end_forked_child
 from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import ALL_ROWS, MESSAGE_SECONDS, Task, WorkerContext
@@ -28,7 +29,6 @@ LARGE_BYTES = 1 << 15  # An item of this size goes through shared memory.
 
 _MOST_SENT_BYTES = 1 << 20
 _PARTS_AT_ONCE = 4096
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
 
 Spot = tuple[int, int, "Mark | None"]  # A part's place in the epoch's order, and an item's number.
 Entry = tuple[Item, Spot]
@@ -204,9 +204,7 @@ class _Reader:
             failure = Failure(str(error), is_fatal=True)
         elif self._failures < self._retries:
             context.rest()
-            time.sleep(
-                min(_FIRST_PAUSE_SECONDS * 2 ** min(self._failures, 9), _LONGEST_PAUSE_SECONDS)
-            )
+            pause_before_retry(self._failures)
             self._failures += 1
             return False
         block.entries.append(self._route.entry(self.spot, failure))
