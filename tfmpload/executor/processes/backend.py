@@ -134,12 +134,14 @@ class ProcessBackend(Backend):
                 rings = self._bell.recv(BELL_BYTES << 10)
                 for start in range(0, len(rings), BELL_BYTES):
                     heard.add(int.from_bytes(rings[start : start + BELL_BYTES], "little"))
+        ended = set()
         if (now := time.monotonic()) >= self._next_sweep:
             self._next_sweep = now + REVIEW_SECONDS
             heard.update(self._workers)
-        return [
-            event for worker in heard if worker in self._workers for event in self._hear(worker)
-        ]
+            # A socket may outlive its process, as under Wine.
+            ended = {worker for worker, state in self._workers.items() if state.process.is_over}
+        heard &= self._workers.keys()
+        return [event for worker in heard for event in self._hear(worker, worker in ended)]
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):  # It is ringing already, or closed.
@@ -212,7 +214,7 @@ class ProcessBackend(Backend):
         nbytes = int(1.5 * len(task.rows) * max(seen)) if seen else _FIRST_SPILL_BYTES
         return self._arena.allocate(1 << nbytes.bit_length()) if nbytes >= LARGE_BYTES else None
 
-    def _hear(self, worker: int) -> list[Event]:
+    def _hear(self, worker: int, has_ended: bool) -> list[Event]:
         state = self._workers[worker]
         channel = state.process.channel
         if channel.unsent:
@@ -235,7 +237,7 @@ class ProcessBackend(Backend):
                     events.append(Ready(worker) if kind == "ready" else Failed(worker, *parts))
             if not channel.has_more:
                 break
-        else:
+        if frames is None or has_ended:
             events.append(Died(worker, *state.process.cause_of_death()))
         events[:0] = [Progressed(worker, results)] if results else []
         return [Reported(worker, reports), *events] if reports else events

@@ -63,11 +63,15 @@ class Process:
         self.channel = Channel(mine)
         self._stacks = heartbeat.Stacks(self._heartbeat, launcher.threads)
 
+    @property
+    def is_over(self) -> bool:
+        return self._process.poll() is not None
+
     def activities(self) -> list[Activity]:
         return heartbeat.read(self._heartbeat, self._threads)
 
     def stack(self) -> str:
-        return self._stacks.read(self.pid if self._process.poll() is None else None)
+        return self._stacks.read(None if self.is_over else self.pid)
 
     def cause_of_death(self) -> tuple[str, bool]:
         """For a worker whose socket has closed: the words, and whether it was killed."""
