@@ -104,8 +104,9 @@ def test_every_library_that_the_package_imports_is_declared():
     source = "\n".join(path.read_text("utf-8") for path in ROOT.glob("tfmpload/**/*.py"))
     statement = r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?:$| as |  #))"
     imported = {a or b for a, b in re.findall(statement, source, re.MULTILINE)}
-    # Keras's backend brings JAX or torch along.
-    libraries = imported - {"tfmpload", "jax", "torch", *sys.stdlib_module_names}
+    # Keras's backend brings JAX or torch along. The others are only for data of their kinds.
+    theirs = {"jax", "torch", "pandas", "pyarrow", "scipy"}
+    libraries = imported - {"tfmpload", *theirs, *sys.stdlib_module_names}
     providers = packages_distributions()
     assert {"numpy", "tensorflow"} <= libraries
     assert not [name for name in libraries if declared.isdisjoint(providers.get(name, [name]))]

@@ -38,6 +38,18 @@ def test_batches_come_through_shared_memory_whichever_way_workers_die(make_loade
     assert type(batches[-2][0].base.base.obj).__name__ == "mmap"
 
 
+def test_a_workers_memory_is_its_own_and_not_the_batches(make_loader):
+    held = []
+
+    def load(item):
+        held.extend(np.ones(100 << 20, np.uint8) for _ in range(item == 0))
+        return np.ones(10 << 20, np.uint8)
+
+    loader = make_loader(range(30), load, batch_size=1, num_workers=1, capacity=1)
+    kept = [loader.get_batch() for _ in range(25)]
+    assert 100 << 20 < loader.stats()["workers"][0]["memory"] < len(kept) * 10 << 20
+
+
 @pytest.mark.parametrize("hang", [hang_sleeping, hang_holding_the_gil])
 def test_a_timeout_names_the_sample(make_loader, hang):
     options = {"batch_size": 2, "num_workers": 1, "timeout": 0.5}

@@ -94,13 +94,13 @@ def private_bytes(pid: int) -> int:
         memory = _process(pid).memory_info()
     except psutil.Error:
         return 0
-    return int(getattr(memory, "private", 0) or memory.rss - getattr(memory, "shared", 0))
+    # On Windows, that is the commit charge.
+    return int(memory.vms if psutil.WINDOWS else memory.rss - getattr(memory, "shared", 0))
 
 
 def counts_shared_as_private() -> bool:
     """On macOS and gVisor, `private_bytes` can't tell the two apart."""
-    memory = psutil.Process().memory_info()
-    return not (getattr(memory, "private", 0) or getattr(memory, "shared", 0))
+    return not psutil.WINDOWS and not getattr(psutil.Process().memory_info(), "shared", 0)
 
 
 def is_stopped(pid: int | None) -> bool:

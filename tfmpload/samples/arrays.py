@@ -47,22 +47,25 @@ class Origin(enum.IntEnum):
     STACKED = 3  # `Ragged` has taken it for images.
 
 
-class Collated(np.ndarray[Any, Any]):
-    """A batch's array that says which of its axes will have other sizes in other batches."""
+class Padded(np.ndarray[Any, Any]):
+    """A batch's array that says which of its axes will have other sizes in other batches.
+
+    `Ragged` gives them too.
+    """
 
     free_axes: tuple[int, ...] = ()
     origin = Origin.OWN
 
 
-def collated(array: Array, free_axes: tuple[int, ...], origin: Origin = Origin.OWN) -> Collated:
-    view = array.view(Collated)
+def collated(array: Array, free_axes: tuple[int, ...], origin: Origin = Origin.OWN) -> Padded:
+    view = array.view(Padded)
     view.free_axes, view.origin = free_axes, origin
     return view
 
 
 def origin_of(value: Any, array: Array) -> Origin:
     """Of the array that `to_array` has made from the value."""
-    if (kind := type(value)) is Collated:
+    if (kind := type(value)) is Padded:
         return value.origin  # type: ignore[no-any-return]
     is_python = (type(value[0]) if kind is list and value else kind) in (int, float)
     return Origin.PYTHON if is_python and array.dtype in (np.int64, np.float32) else Origin.OWN

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfmpload.checks import is_a
-from tfmpload.samples.arrays import TEXT, Array, Collated, Unfit, collated, to_array
+from tfmpload.samples.arrays import TEXT, Array, Padded, Unfit, collated, to_array
 
 Makers = Mapping[type, Callable[..., Any]]  # What to make of the parts of each kind below.
 
@@ -90,7 +90,7 @@ def _ragged_parts(value: Any, name: str) -> RaggedParts:
     values = plain(value.values, name, is_batch=True)
     if type(values) is RaggedParts:
         values = values._replace(lengths=collated(values.lengths, (0,)))
-    elif not isinstance(values, Collated):
+    elif not isinstance(values, Padded):
         values = collated(to_array(values, name), (0,))
     return RaggedParts(np.diff(to_array(value.row_splits, name)), values)
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from tfmpload.samples.arrays import (
     Array,
-    Collated,
     Origin,
+    Padded,
     aligned_empty,
     deeper,
     is_one_array,
@@ -185,7 +185,7 @@ def _flatten(
         dtype = declared.dtype if isinstance(declared, Leaf) else None
         arrays.append(array := to_array(value, name or "its value", dtype))
         shape: Any = array.shape
-        if is_batch and declared is None and isinstance(value, Collated):
+        if is_batch and declared is None and isinstance(value, Padded):
             shape = tuple(None if n in value.free_axes else size for n, size in enumerate(shape))
         return Leaf(array.dtype, shape, origin_of(value, array))
     kind, keys, order = branch
