@@ -14,6 +14,7 @@ from tfmpload import CheckpointCallback, Stream, for_keras
 pytestmark = pytest.mark.filterwarnings("error:Your input ran out", "error:.shuffle=True. was")
 
 BACKEND = keras.backend.backend()
+MISCOUNT = "one optimizer step too many"
 
 
 def only_on(backend):
@@ -45,7 +46,7 @@ def classifier(*layers, **options):
 
 
 @pytest.mark.parametrize("execution", [1, 4])
-def test_fit_takes_the_right_steps(data, execution):
+def test_fit_takes_the_right_steps(data, caplog, execution):
     model = classifier(keras.layers.Identity(), steps_per_execution=execution)
     for source, options, steps, epoch in [
         (range(10), {}, 9, 3),
@@ -55,9 +56,20 @@ def test_fit_takes_the_right_steps(data, execution):
     ]:
         training, validation, before = data(source), data(growing), int(model.optimizer.iterations)
         history = model.fit(training, validation_data=validation, epochs=3, verbose=0, **options)
-        assert int(model.optimizer.iterations) - before == steps
+        assert int(model.optimizer.iterations) - before == steps or MISCOUNT in caplog.text
+        caplog.clear()
         assert len(history.history["val_loss"]) == validation.loader.epoch == 3
         assert training.loader.epoch >= epoch if options else training.loader.epoch == epoch
+
+
+def test_an_earlier_kerass_miscount_is_told_or_avoided(data, caplog, monkeypatch, tmp_path):
+    monkeypatch.setattr(keras, "__version__", "3.15.1")
+    model, training = classifier(keras.layers.Identity()), data(growing)
+    checkpoint = CheckpointCallback(tmp_path, training)
+    model.fit(training, validation_data=data(growing), callbacks=[checkpoint], verbose=0)
+    assert int(model.optimizer.iterations) == 3 and MISCOUNT not in caplog.text
+    model.fit(training, verbose=0)
+    assert (MISCOUNT in caplog.text) == (BACKEND == "tensorflow")
 
 
 def test_a_sparse_matrix_is_predicted_as_its_dense_form(make_loader):
@@ -203,11 +215,8 @@ def test_it_resumes_on_several_devices_and_with_the_read_ahead(data, tmp_path, m
     from keras.src.backend.jax.trainer import JAXEpochIterator
 
     batches = JAXEpochIterator._get_iterator
-    monkeypatch.setattr(
-        JAXEpochIterator,
-        "_get_iterator",
-        lambda self: self._one_batch_ahead_iterator(batches(self)),
-    )
+    if ahead := getattr(JAXEpochIterator, "_one_batch_ahead_iterator", None):  # Since Keras 3.14.
+        monkeypatch.setattr(JAXEpochIterator, "_get_iterator", lambda it: ahead(it, batches(it)))
     devices = keras.distribution.list_devices()
     assert len(devices) == 2
     with keras.distribution.DataParallel(devices=devices).scope():

@@ -53,6 +53,11 @@ class _Adapter(internals.DataAdapter):  # type: ignore[misc]
         steps = self._port.steps
         return None if self._repeats or steps in (None, math.inf) else int(steps or 0)
 
+    @property
+    def builtin_prefetch(self) -> bool:
+        """Without, Keras 3.12 on JAX would begin the loader's next epoch ahead of the callbacks."""
+        return self._repeats
+
     def get_numpy_iterator(self) -> Iterator[Any]:
         self.has_read = True
         while True:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -22,6 +21,7 @@ from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
 
 from tfmpload import effects
 from tfmpload.errors import Error
+from tfmpload.tf.uncapped import running_call
 
 Steps = Iterator[tuple[Any, ...]]  # Each starts with the number of the step in its epoch.
 
@@ -185,10 +185,8 @@ def adapt_with(adapter_for: Callable[..., Any], reset: Callable[..., None]) -> N
 
 def is_training_data() -> bool:
     """Whether the adapter that is being made is that of `fit`'s own data."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name in ("fit", "evaluate", "predict"):
-            return frame.f_code.co_name == "fit" and "epoch_iterator" not in frame.f_locals
-    return False
+    call = running_call()
+    return bool(call and call.f_code.co_name == "fit" and "epoch_iterator" not in call.f_locals)
 
 
 def for_jax(batches: Iterator[Any]) -> Iterator[Any]:

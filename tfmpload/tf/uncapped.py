@@ -7,7 +7,9 @@ or a random filter. It tells no dataset and no callback of that, so this wraps i
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from tfmpload import effects
@@ -34,4 +36,29 @@ def _uncapped(original: Callable[[Any], Any], epochs: Any) -> Any:
         epochs._num_batches = None
         if not epochs.steps_per_epoch:  # Earlier versions warn of a stream that has simply ended.
             epochs._interrupted_warning = lambda: None
+            if _counts_the_end_as_a_step(epochs):
+                port_of(found.loader).say(
+                    "Before 3.16, Keras can count one optimizer step too many as each epoch of a "
+                    "stream ends, which shifts schedules. Upgrade Keras, or add a "
+                    "CheckpointCallback, which avoids that."
+                )
     return original(epochs)
+
+
+def _counts_the_end_as_a_step(epochs: Any) -> bool:
+    """The fetch is then in the step's graph, where ops that need no data run though it fails."""
+    keras, call = sys.modules["keras"], running_call()
+    return (
+        tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+        and keras.backend.backend() == "tensorflow"
+        and epochs.steps_per_execution == 1
+        and call is not None
+        and call.f_code.co_name == "fit"
+        and "_enumerate_iterator" not in vars(epochs)  # CheckpointCallback has set its own.
+    )
+
+
+def running_call() -> FrameType | None:
+    """The innermost `fit`, `evaluate` or `predict` on this thread."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((f for f in frames if f.f_code.co_name in ("fit", "evaluate", "predict")), None)

@@ -81,7 +81,8 @@ class Course:
             port.say(
                 "The loader's next epoch was begun before the callbacks had ended this one, so "
                 "its sampler and params depend on timing, and a resume may differ. Leave out the "
-                "prefetch() after repeat(): the loader reads ahead by itself."
+                "prefetch() after repeat(): the loader reads ahead by itself. With for_keras on "
+                "a GPU, leave out steps_per_epoch."
             )
 
     def begin_epoch(self, step: int) -> int:
