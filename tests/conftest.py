@@ -1,5 +1,6 @@
 """Fixtures for all tests. Importing this file does not import TensorFlow."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import textwrap
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 from support import Log
 
@@ -15,19 +17,27 @@ import tfmpload
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def environment():
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": search_path, "MPLBACKEND": "agg"}
+
+
+def as_file(script, folder):
+    if isinstance(script, Path):
+        return script
+    (folder / "script.py").write_text(textwrap.dedent(script), encoding="utf-8")
+    return folder / "script.py"
+
+
 @pytest.fixture
 def run_script(tmp_path):
     """Run a script, given as a Path or as its text, check its exit code and return the result."""
 
     def run(script, *arguments, returncode=0):
-        if not isinstance(script, Path):
-            text, script = script, tmp_path / "script.py"
-            script.write_text(textwrap.dedent(text), encoding="utf-8")
-        search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         result = subprocess.run(
-            [sys.executable, script, *map(str, arguments)],
+            [sys.executable, as_file(script, tmp_path), *map(str, arguments)],
             cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": search_path},
+            env=environment(),
             capture_output=True,
             text=True,
         )
@@ -35,6 +45,34 @@ def run_script(tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    command = [sys.executable, ROOT / "tests/fork_server.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as server:
+        yield server
+        server.kill()
+
+
+@pytest.fixture
+def run_forked(fork_server, tmp_path):
+    """As `run_script`, in an empty folder, for a script that needn't import Keras by itself."""
+    (folder := tmp_path / "folder").mkdir()
+
+    def run(script, *arguments, returncode=0):
+        line = json.dumps(list(map(str, [folder, as_file(script, tmp_path), *arguments])))
+        print(line, file=fork_server.stdin, flush=True)
+        code = int(fork_server.stdout.readline())
+        stdout, stderr = ((tmp_path / name).read_text("utf-8") for name in ("stdout", "stderr"))
+        assert code == returncode, stdout + stderr
+        return subprocess.CompletedProcess(line, code, stdout, stderr)
+
+    yield run
+    for script in psutil.Process(fork_server.pid).children():  # It has run into the time limit.
+        script.kill()
+        fork_server.stdout.readline()
 
 
 @pytest.fixture

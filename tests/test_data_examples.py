@@ -29,14 +29,14 @@ def texts():
         ("albumentations_mixup.py", "The same weights: True"),
     ],
 )
-def test_example_learns(run_script, script, line):
-    result = run_script(EXAMPLES / script)
+def test_example_learns(run_forked, script, line):
+    result = run_forked(EXAMPLES / script)
     assert line in result.stdout.splitlines()
     assert printed_accuracy(result) >= 0.9
 
 
-def test_mining_learns_from_ever_fewer_examples(run_script):
-    result = run_script(EXAMPLES / "hard_examples.py")
+def test_mining_learns_from_ever_fewer_examples(run_forked):
+    result = run_forked(EXAMPLES / "hard_examples.py")
     counts = list(map(int, re.findall(r"has (\d+) samples", result.stdout)))
     assert len(counts) == 8 and counts[0] == 1437 > 2 * counts[-1]
     assert printed_accuracy(result) >= 0.9

@@ -58,8 +58,8 @@ def test_tf_data_does_not_shard_a_second_time(make_dataset):
     assert as_first_of_two_hosts_reads(tf.data.Dataset.range(4).batch(2)) == [[0, 1]]
 
 
-def test_mirrored_replicas_share_a_shard_and_survive_its_empty_batch(run_script):
-    run_script("""
+def test_mirrored_replicas_share_a_shard_and_survive_its_empty_batch(run_forked):
+    run_forked("""
         import keras, numpy as np, tensorflow as tf, tfmpload
 
         (cpu,) = tf.config.list_physical_devices("CPU")

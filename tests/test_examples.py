@@ -19,22 +19,22 @@ def test_demo_learns_the_digits(run_script):
     assert printed_accuracy(run_script(EXAMPLES / "digits.py")) >= 0.9
 
 
-def test_mlp_learns_fashion_mnist(run_script):
+def test_mlp_learns_fashion_mnist(run_forked):
     if not FASHION_MNIST.is_dir():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"{FASHION_MNIST} is missing: install dataset-fashion-mnist or set FASHION_MNIST")
-    result = run_script(EXAMPLES / "fashion_mnist.py", "--data", FASHION_MNIST.resolve())
+    result = run_forked(EXAMPLES / "fashion_mnist.py", "--data", FASHION_MNIST.resolve())
     assert printed_accuracy(result) >= 0.87
 
 
-def test_missing_fashion_mnist_files_are_named_with_the_remedy(run_script, tmp_path):
-    result = run_script(EXAMPLES / "fashion_mnist.py", "--data", tmp_path, returncode=2)
+def test_missing_fashion_mnist_files_are_named_with_the_remedy(run_forked, tmp_path):
+    result = run_forked(EXAMPLES / "fashion_mnist.py", "--data", tmp_path, returncode=2)
     assert "train-images-idx3-ubyte.gz is missing" in result.stderr
     assert "dataset-fashion-mnist" in result.stderr
 
 
-def test_the_language_model_learns_across_a_kill(run_script):
-    run_script(EXAMPLES / "language_model.py", "run", "--kill-at", 70, returncode=-9)
-    result = run_script(EXAMPLES / "language_model.py", "run")
+def test_the_language_model_learns_across_a_kill(run_forked):
+    run_forked(EXAMPLES / "language_model.py", "run", "--kill-at", 70, returncode=-9)
+    result = run_forked(EXAMPLES / "language_model.py", "run")
     assert "epoch 2, after 10 of its steps" in result.stderr
     assert float(re.findall(r"^Loss: (\S+),", result.stdout, re.MULTILINE)[0]) < 2.7

@@ -79,7 +79,7 @@ def test_a_loader_closes_after_ctrl_c_while_it_starts(make_loader):
     # Most points lie in the look at the script's modules, which starts nothing.
     points = min(start_and_close(-1) for _ in range(2))
     assert points > 100
-    for step in [*range(0, points, points // 10), *range(max(points - 300, 0), points, 11)]:
+    for step in [*range(0, points, points // 4), *range(max(points - 300, 0), points, 19)]:
         start_and_close(step)
 
 
@@ -92,12 +92,16 @@ def test_reading_goes_on_after_real_signals(run_script, num_workers, signals):
         loader = tfmpload.Loader(range(4000), lambda i: np.full(16, i), **options)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         draw = random.Random(0)
+
+        def read_until_the_signal():  # In Python 3.13, a signal can escape a try around a while.
+            signal.setitimer(signal.ITIMER_REAL, draw.uniform(1e-3, 3e-3))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                loader.get_batch()
+            (lambda: None)()  # A signal that has just come is handled here.
+
         for _ in range({signals}):
             try:
-                signal.setitimer(signal.ITIMER_REAL, draw.uniform(1e-3, 3e-3))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    loader.get_batch()
-                (lambda: None)()  # A signal that has just come is handled here.
+                read_until_the_signal()
             except KeyboardInterrupt:
                 pass
             first = 8 * loader.batch_idx

@@ -150,8 +150,8 @@ def test_take_in_fit_warns_once_that_it_repeats_the_same_samples(numbered):
 
 
 @pytest.mark.parametrize(("width", "samples"), [(1, 46), (50_000, 98)], ids=["small", "in runs"])
-def test_mirrored_strategy_gets_every_epoch_whole(run_script, width, samples):
-    result = run_script(
+def test_mirrored_strategy_gets_every_epoch_whole(run_forked, width, samples):
+    result = run_forked(
         """
         import json, sys
         import keras, numpy as np, tensorflow as tf

@@ -169,7 +169,7 @@ def test_many_loaders_share_one_budget_and_all_go_on(make_loader):
 
 def test_only_one_file_changes_the_users_process():
     package = Path(tfmpload.__file__).parent
-    in_workers_only = {"executor/processes/worker.py", "executor/ray/actors.py"}
+    in_workers_only = {"executor/processes/worker.py", "executor/ray/actors.py", "system/posix.py"}
     effect = re.compile(
         r"^(atexit\.|gc\.callbacks|mock\.|os\.(register_at_fork|putenv|environ\.update)"
         r"|signal\.(signal|set_wakeup_fd)$|os\.environ\[)"

@@ -6,14 +6,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def test_segmentation_learns_from_flipped_pairs(run_script, tmp_path):
-    output = run_script(ROOT / "examples/segmentation.py", "--folder", tmp_path / "data").stdout
+def test_segmentation_learns_from_flipped_pairs(run_forked, tmp_path):
+    output = run_forked(ROOT / "examples/segmentation.py", "--folder", tmp_path / "data").stdout
     assert float(output.rpartition("Test IoU: ")[2]) >= 0.8
     assert (tmp_path / "data/train.h5").is_file()
 
 
-def test_metrics_are_reported_for_each_epoch(run_script):
-    output = run_script(ROOT / "examples/pool_metrics.py").stdout
+def test_metrics_are_reported_for_each_epoch(run_forked):
+    output = run_forked(ROOT / "examples/pool_metrics.py").stdout
     rows = re.findall(r"^Epoch (\d): worst digit \d, F1 (\S+) \((\S+) to (\S+)\)$", output, re.M)
     assert [row[0] for row in rows] == list("123456")
     f1, low, high = map(float, rows[-1][1:])

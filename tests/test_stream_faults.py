@@ -10,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from optional import needs_posix
-from support import as_bytes, first_time, shared_bytes
+from support import as_bytes, first_time, shared_bytes, wait_until
 
 import tfmpload
 from tfmpload import Stream
@@ -124,11 +124,15 @@ def test_killing_workers_at_random_changes_no_byte(make_loader):
         options = {"batch_size": 8, "shuffle": True, "seed": 0, "num_workers": num_workers}
         return make_loader(stream, lambda x: x.sum() + np.random.rand(), **options)
 
+    def pids():
+        return [worker["pid"] for worker in loader.stats()["workers"]]
+
     loader, got, chance = made(3), [], random.Random(0)
     for step, batch in enumerate(loader):
         got.append(batch)
         if step % 18 == 9:
-            os.kill(chance.choice(loader.stats()["workers"])["pid"], 9)
+            os.kill(pid := chance.choice(pids()), 9)
+            wait_until(lambda pid=pid: pid not in pids())
     assert as_bytes(got) == as_bytes(made(0)) and loader.stats()["restarts"] >= 5
 
 
