@@ -7,11 +7,13 @@ import contextlib
 import json
 import multiprocessing
 import os
+from importlib.metadata import version
 from multiprocessing import forkserver
 from signal import SIGKILL, SIGTERM, SIGXFSZ
 from socket import create_server
 
 import pytest
+from packaging.version import Version
 from support import Log
 
 from tfmpload.keras.checkpoint.folders import folder_at
@@ -75,11 +77,14 @@ def jobs(processes, tmp_path):
     """A job to kill, and the same one run to its end, without any CheckpointCallback.
 
     A mirrored one needs it: `fit` looks at a batch, and so reads all of these short epochs ahead.
+    So does a stream before Keras 3.16, which otherwise counts its end as a step.
     """
+    miscounts = Version(version("keras")) < Version("3.16")
 
     def make(features, epochs):
         unbroken = Job(processes, tmp_path / "unbroken", features.split(), epochs)
-        unbroken.run(**({"keep": 1} if "mirrored" in features else {}))
+        needs_one = "mirrored" in features or (miscounts and "stream" in features)
+        unbroken.run(**({"keep": 1} if needs_one else {}))
         return Job(processes, tmp_path / "broken", features.split(), epochs), unbroken
 
     return make

@@ -176,12 +176,12 @@ def test_tensorboard_goes_on_counting(tmp_path):
     from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
     for callbacks in ([stop_after(5)], []):
-        board = keras.callbacks.TensorBoard(tmp_path / "logs", update_freq=2)
+        board = keras.callbacks.TensorBoard(tmp_path / "logs", update_freq=1)
         fit(plain(), tmp_path / "run", 2, board, *callbacks)
     files = (tmp_path / "logs/train").iterdir()
     events = [event for path in files for event in EventFileLoader(str(path)).Load()]
     steps = [e.step for e in events for value in e.summary.value if value.tag == "batch_loss"]
-    assert sorted(steps) == [2, 4, 6, 8]
+    assert sorted(steps) == list(range(1, 9))
 
 
 @pytest.mark.parametrize("change", ["renamed", "unused", "no initial epoch", "async"])
