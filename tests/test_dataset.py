@@ -315,7 +315,7 @@ def test_tensorflow_in_workers_runs_without_gpus_and_warns_once(
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        dataset = make_dataset(range(4), load, batch_size=2)
+        dataset = make_dataset(range(4), load, batch_size=2, num_workers=1 + (importer == "load"))
         batches = read(dataset) + read(dataset)
     assert batches == [([0, 1], [True, True]), ([4, 9], [True, True])] * 2
     assert sum("TensorFlow" in str(warning.message) for warning in caught) == 1

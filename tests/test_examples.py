@@ -15,8 +15,8 @@ def printed_accuracy(result):
     return float(accuracy)
 
 
-def test_demo_learns_the_digits(run_script):
-    assert printed_accuracy(run_script(EXAMPLES / "digits.py")) >= 0.9
+def test_demo_learns_the_digits(run_forked):
+    assert printed_accuracy(run_forked(EXAMPLES / "digits.py")) >= 0.9
 
 
 def test_mlp_learns_fashion_mnist(run_forked):

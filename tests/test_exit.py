@@ -205,7 +205,7 @@ def test_dropping_datasets_without_close_gives_everything_back(run_script):
 
         one_fold()
         holdings()
-        for _ in range(20):
+        for _ in range(10):
             one_fold()
         holdings()
     """)

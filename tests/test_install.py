@@ -1,4 +1,4 @@
-"""The quick start runs outside the checkout, from a wheel, an sdist and a git URL.
+"""The package runs outside the checkout, from a wheel, an sdist and a git URL.
 
 Each goes into a fresh environment, which borrows the dependencies of this one through a .pth file.
 """
@@ -59,16 +59,21 @@ def install(target, folder):
 
 
 @pytest.mark.parametrize("way", ["whl", "tar.gz", "git"])
-def test_the_quick_start_runs_in_a_fresh_environment(clone, tmp_path, way):
+def test_it_runs_in_a_fresh_environment(clone, tmp_path, way):
     target = f"git+{clone.as_uri()}" if way == "git" else next(clone.glob(f"dist/*.{way}"))
     python, packages = install(target, tmp_path)
+    assert set(map(str, ROOT.glob("tfmpload/**/*.py"))) == {
+        str(ROOT / path.relative_to(packages)) for path in packages.glob("tfmpload/**/*.py")
+    }
+    start = "import tfmpload"
+    if way == "whl":  # All hold the same files, so one pays for the import of Keras.
+        start = script_of("docs/guide.md", blocks=1) + "\nassert model.optimizer.iterations == 8"
     report = """
 where = tfmpload.Loader([0], lambda _: tfmpload.__file__, batch_size=1).get_batch()[0]
-print(int(model.optimizer.iterations), tfmpload.__file__, where, sep="\\n")
+print(tfmpload.__file__, where, sep="\\n")
 """
-    (tmp_path / "start.py").write_text(script_of("docs/guide.md", blocks=1) + report)
-    steps, in_script, in_worker = run(python, "start.py", cwd=tmp_path).splitlines()[-3:]
-    assert steps == "8"
+    (tmp_path / "start.py").write_text(start + report)
+    in_script, in_worker = run(python, "start.py", cwd=tmp_path).splitlines()[-2:]
     assert Path(in_script) == Path(in_worker) == packages / "tfmpload/__init__.py"
 
 
