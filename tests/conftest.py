@@ -1,7 +1,6 @@
 """Fixtures for all tests. Importing this file does not import TensorFlow."""
 
 import json
-import os
 import subprocess
 import sys
 import textwrap
@@ -10,16 +9,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import Log
+from support import Log, environment
 
 import tfmpload
 
 ROOT = Path(__file__).resolve().parent.parent
-
-
-def environment():
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": search_path, "MPLBACKEND": "agg"}
 
 
 def as_file(script, folder):
@@ -51,7 +45,7 @@ def run_script(tmp_path):
 def fork_server():
     command = [sys.executable, ROOT / "tests/fork_server.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment(), text=True, **pipes) as server:
+    with subprocess.Popen(command, env=environment(MPLBACKEND="agg"), text=True, **pipes) as server:
         yield server
         server.kill()
 

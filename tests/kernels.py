@@ -1,7 +1,6 @@
 """Runs notebooks in a real kernel. As a script, it saves those named, or all, with new outputs."""
 
 import contextlib
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import nbformat
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from support import environment
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -27,10 +27,9 @@ def kernel(notebook, **options):
             startup_timeout=300,
             **options,
         )
-        search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "PYTHONPATH": search_path, "IPYTHONDIR": folder}
-        environment.pop("MPLBACKEND", None)
-        with client.setup_kernel(cwd=folder, env=environment, cleanup_kc=True):
+        variables = environment(IPYTHONDIR=folder)
+        variables.pop("MPLBACKEND", None)
+        with client.setup_kernel(cwd=folder, env=variables, cleanup_kc=True):
             yield client
 
 

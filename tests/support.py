@@ -14,6 +14,13 @@ import tfmpload
 from tfmpload import system
 
 
+def environment(**variables):
+    """For a Python that must import this checkout."""
+    root = Path(__file__).resolve().parent.parent
+    search_path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": search_path, **variables}
+
+
 def leaves(batch):
     if isinstance(batch, dict):
         return [leaf for value in batch.values() for leaf in leaves(value)]

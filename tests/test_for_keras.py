@@ -56,7 +56,8 @@ def test_fit_takes_the_right_steps(data, caplog, execution):
     ]:
         training, validation, before = data(source), data(growing), int(model.optimizer.iterations)
         history = model.fit(training, validation_data=validation, epochs=3, verbose=0, **options)
-        assert int(model.optimizer.iterations) - before == steps or MISCOUNT in caplog.text
+        most_surplus = 3 if MISCOUNT in caplog.text else 0  # One for each epoch.
+        assert steps <= int(model.optimizer.iterations) - before <= steps + most_surplus
         caplog.clear()
         assert len(history.history["val_loss"]) == validation.loader.epoch == 3
         assert training.loader.epoch >= epoch if options else training.loader.epoch == epoch

@@ -47,12 +47,12 @@ def _uncapped(original: Callable[[Any], Any], epochs: Any) -> Any:
 
 def _counts_the_end_as_a_step(epochs: Any) -> bool:
     """The fetch is then in the step's graph, where ops that need no data run though it fails."""
-    keras, call = sys.modules["keras"], running_call()
+    keras = sys.modules["keras"]
     return (
         tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
         and keras.backend.backend() == "tensorflow"
         and epochs.steps_per_execution == 1
-        and call is not None
+        and (call := running_call()) is not None
         and call.f_code.co_name == "fit"
         and "_enumerate_iterator" not in vars(epochs)  # CheckpointCallback has set its own.
     )
