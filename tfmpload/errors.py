@@ -1,8 +1,36 @@
-"""The exceptions that tfmpload raises."""
+"""The exceptions that tfmpload raises, and what keeps secrets out of their texts."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
+
+# `pathlib` leaves one slash of the two. An unescaped password may hold any character.
+_LOGIN = re.compile(
+    r"""(?P<start>\w\w:/{1,2}) [^\s/:?\#\[]{0,256} :(?!:|\d+[/?\#'"]) [^\s@]{0,2048}
+        (?:@[^\s/?'"]{0,256})? @
+      | (?P<web>https?://) [^\s/?\#'"]{1,2048} @  # A token in the place of the user's name.
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_WORD = re.compile(r"""[^\s'"<>]+""")
+_PARAMETER = re.compile(r"[?#][\w.%~\[\]-]+=")
+
+
+def without_secrets(text: str) -> str:
+    """Puts `***` in the place of the login and the query of each URL in `text`."""
+    text = _LOGIN.sub(lambda found: f"{found['start'] or found['web']}***@", text)
+    return _WORD.sub(_without_query, text) if "?" in text or "#" in text else text
+
+
+def _without_query(found: re.Match[str]) -> str:
+    word = found[0]
+    body = word.rstrip(".,:;)]}")
+    # HTTP libraries also quote a URL without its scheme and host, as in `/a.jpg?token=1`.
+    starts = [each.start()] if (each := _PARAMETER.search(body)) else []
+    if ":/" in body and (start := body.find("?", body.index(":/"), -1)) >= 0:
+        starts.append(start)
+    return f"{body[: min(starts) + 1]}***{word[len(body) :]}" if starts else word
 
 
 class Error(Exception):
