@@ -261,6 +261,18 @@ class TestBothBackends:
 
 
 class TestLocalCluster:
+    def test_the_scripts_variables_arrive_outside_the_runtime_env(self, make_loader, monkeypatch):
+        def load(_):
+            shown = str(dict(ray.get_runtime_context().runtime_env))
+            return os.environ.get("TRACKER_KEY", ""), "TRACKER_KEY" in shown
+
+        make_loader([0], batch_size=1, num_workers=1, backend="ray").get_batch()  # Ray is up.
+        monkeypatch.setenv("TRACKER_KEY", "made-up")
+        key, is_shown = make_loader(
+            [0], load, batch_size=1, num_workers=1, backend="ray"
+        ).get_batch()
+        assert (key[0], is_shown[0]) == ("made-up", False)
+
     def test_status_from_one_backend_loads_on_the_other(self, make_loader):
         local, remote = (
             make_loader(range(30), noisy, num_workers=1, backend=backend, **SHUFFLED)

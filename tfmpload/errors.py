@@ -2,25 +2,67 @@
 
 from __future__ import annotations
 
+import logging
 import re
+import traceback
+import urllib.parse
+from collections.abc import Iterable
 from typing import Any
 
-# `pathlib` leaves one slash of the two. An unescaped password may hold any character.
 _LOGIN = re.compile(
-    r"""(?P<start>\w\w:/{1,2}) [^\s/:?\#\[]{0,256} :(?!:|\d+[/?\#'"]) [^\s@]{0,2048}
-        (?:@[^\s/?'"]{0,256})? @
-      | (?P<web>https?://) [^\s/?\#'"]{1,2048} @  # A token in the place of the user's name.
+    r"""(?P<start>\w\w:/{1,2})              # pathlib leaves one slash of the two.
+        [^\s/:?\#\[]{0,256} :(?!:|\d+[/?\#'"])  # A user's name, and then no port.
+        (?: (?P<password>[^\s@]{0,2048} (?:@[^\s/?'"]{0,256})?) @
+          | [^\s@'"]{1,256} (?=\.\.\.|…) )  # A library has shortened the URL.
+      | (?P<web>https?://) (?P<token>[^\s/:?\#'"]{1,2048}) @  # In the place of a user's name.
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 _WORD = re.compile(r"""[^\s'"<>]+""")
 _PARAMETER = re.compile(r"[?#][\w.%~\[\]-]+=")
+# A shorter value is more likely a setting, and may turn up in the text for another reason.
+_SECRET_VALUE = re.compile(r"""[?&#][^\s=&?#]+=([^\s&'"]{8,})""")
+_LONGEST_URL = 8192
 
 
-def without_secrets(text: str) -> str:
-    """Puts `***` in the place of the login and the query of each URL in `text`."""
+def without_secrets(text: str, known: Iterable[str] = ()) -> str:
+    """Puts `***` in the place of the login and the query of each URL in `text`.
+
+    The secrets of the URLs in the `known` texts are also hidden where they stand alone.
+    """
     text = _LOGIN.sub(lambda found: f"{found['start'] or found['web']}***@", text)
-    return _WORD.sub(_without_query, text) if "?" in text or "#" in text else text
+    if "?" in text or "#" in text:
+        text = _WORD.sub(_without_query, text)
+    secrets = {secret for each in known if ":/" in each for secret in _secrets_in(each)}
+    for secret in sorted(filter(text.__contains__, secrets), key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return text
+
+
+def safe_traceback(error: BaseException, known: Iterable[str] = ()) -> tuple[str, str, bool]:
+    """The exception's own lines, its whole traceback, and whether those had a secret to hide.
+
+    Libraries quote parts of a URL, as urllib does with "nonnumeric port: 'password@host'". So the
+    URLs in the variables of the failed calls count as `known`.
+    """
+    variables = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
+    values = (value for each in variables for value in list(each.values()))
+    known = [*known, *(v for v in values if type(v) is str and len(v) < _LONGEST_URL)]
+    described = traceback.TracebackException.from_exception(error)
+    own, whole = "".join(described.format_exception_only()).strip(), "".join(described.format())
+    hidden = without_secrets(whole, known)
+    return without_secrets(own, known), hidden, hidden != whole
+
+
+def safe_cause(error: BaseException) -> BaseException | None:
+    """For `raise ... from`. Python prints a cause in full, so one with a secret is left out."""
+    return None if safe_traceback(error)[2] else error
+
+
+def _secrets_in(text: str) -> set[str]:
+    logins = [found["password"] or found["token"] for found in _LOGIN.finditer(text)]
+    found = set(filter(None, [*logins, *_SECRET_VALUE.findall(text)]))
+    return found | set(map(urllib.parse.unquote, found))
 
 
 def _without_query(found: re.Match[str]) -> str:
@@ -33,8 +75,20 @@ def _without_query(found: re.Match[str]) -> str:
     return f"{body[: min(starts) + 1]}***{word[len(body) :]}" if starts else word
 
 
+def _hide_in_log(record: logging.LogRecord) -> bool:
+    if (hidden := without_secrets(text := record.getMessage())) != text:
+        record.msg, record.args = hidden, ()
+    return True
+
+
+logging.getLogger("tfmpload").addFilter(_hide_in_log)
+
+
 class Error(Exception):
-    """Base of tfmpload's own errors."""
+    """Base of tfmpload's own errors. Their texts show no URL's login or query."""
+
+    def __init__(self, *texts: Any) -> None:
+        super().__init__(*(without_secrets(t) if isinstance(t, str) else t for t in texts))
 
 
 class SampleError(Error):
@@ -59,7 +113,7 @@ class SampleError(Error):
         self.index = index
         self.item = item
         self.epoch = epoch
-        self.traceback = traceback
+        self.traceback = without_secrets(traceback)
 
     def with_note(self, note: str) -> SampleError:
         """A copy whose message also says why it is raised after all."""

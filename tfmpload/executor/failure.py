@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
-from tfmpload.errors import SampleError, SampleTimeout
+from tfmpload.errors import SampleError, SampleTimeout, safe_traceback, without_secrets
 from tfmpload.executor.protocol import WorkerContext
 
 _ITEM_BYTES = 1 << 20
@@ -35,10 +35,10 @@ class Failure(NamedTuple):
             end_forked_child(error)
         if context.in_caller and isinstance(error, KeyboardInterrupt):
             raise error
-        described = traceback.TracebackException.from_exception(error)
-        text = "".join(described.format_exception_only()).strip()
-        cause = error if context.in_caller else None
-        failure = cls(f"raised {text}", "".join(described.format()), cause=cause)
+        (shortener := _ShortRepr()).repr(item)
+        own, whole, has_secret = safe_traceback(error, shortener.whole_texts)
+        cause = error if context.in_caller and not has_secret else None
+        failure = cls(f"raised {own}", whole, cause=cause)
         return failure.about(*item) if item else failure
 
     def about(self, item: Any) -> Failure:
@@ -66,12 +66,29 @@ class Failure(NamedTuple):
 
 
 class _ShortRepr(reprlib.Repr):
+    """It hides secrets before it shortens a text, as a URL with a gap can't be recognised."""
+
     def __init__(self) -> None:
         super().__init__()
         self.maxstring = self.maxother = 300
+        self.whole_texts: list[str] = []
+
+    def repr_str(self, text: str, level: int) -> str:
+        self.whole_texts.append(text)
+        return super().repr_str(without_secrets(text), level)
+
+    def repr_instance(self, value: Any, level: int) -> str:
+        try:
+            self.whole_texts.append(text := repr(value))
+        except Exception:
+            return f"<{type(value).__name__}>"
+        text, half = without_secrets(text), self.maxother // 2
+        return text if len(text) <= self.maxother else f"{text[: half - 2]}...{text[1 - half :]}"
 
     def repr_ndarray(self, array: Any, level: int) -> str:
-        return repr(array) if array.size <= 8 else f"<{array.dtype} array of shape {array.shape}>"
+        if array.size <= 8:
+            return self.repr_instance(array, level)
+        return f"<{array.dtype} array of shape {array.shape}>"
 
 
 def short_repr(value: Any) -> str:

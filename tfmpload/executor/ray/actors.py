@@ -9,13 +9,13 @@ import pickle
 import signal
 import sys
 import tempfile
-import traceback
 from collections import deque
 from time import monotonic
 from typing import Any, NamedTuple
 
 import psutil
 
+from tfmpload.errors import safe_traceback
 from tfmpload.executor import heartbeat, resources, shipment, tally
 from tfmpload.executor.context import Contexts
 from tfmpload.executor.payload import Payload
@@ -68,8 +68,11 @@ class Worker:
         self._contexts = Contexts(notes, self._threads)
         return os.getpid(), path
 
-    def start(self, pid: int, job: Payload, path: list[str], folder: str | None) -> Started:
+    def start(
+        self, pid: int, job: Payload, path: list[str], folder: str | None, variables: dict[str, str]
+    ) -> Started:
         """`pid` comes from the lookout, once that looks."""
+        os.environ.update(variables)
         sys.path += [entry for entry in path if entry not in sys.path]
         if folder is not None and os.path.isdir(folder):
             os.chdir(folder)
@@ -80,8 +83,8 @@ class Worker:
         failure = None
         try:
             self._job = shipment.start(job)
-        except BaseException:
-            failure = traceback.format_exc()
+        except BaseException as error:
+            failure = safe_traceback(error)[1]
         return Started(pid, monotonic(), failure, self._taken_reports())
 
     def run(self, pickled_task: bytes, deadline: float, is_first: bool) -> Reply:

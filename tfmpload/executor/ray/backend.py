@@ -90,8 +90,10 @@ class RayBackend(Backend):
         self._job, self._home = context.get_job_id(), context.get_node_id()
         self._payload: Any = ray.put(job)
         folder = None if context.runtime_env.get("working_dir") else os.getcwd()
-        self._surroundings = [*map(str, sys.path)], folder
-        self._variables = {**set_by_the_script(), **worker_environment()}
+        # Ray logs a `runtime_env` and shows it in its dashboard, so it gets only tfmpload's own.
+        self._variables = worker_environment()
+        others = {k: v for k, v in set_by_the_script().items() if k not in self._variables}
+        self._surroundings = [*map(str, sys.path)], folder, others
         self._threads = threads
         self._handles: dict[int, _Handle] = {}
         self._nodes: dict[str, _Node] = {}

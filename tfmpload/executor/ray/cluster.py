@@ -17,7 +17,7 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from tfmpload import effects
-from tfmpload.errors import WorkerError
+from tfmpload.errors import WorkerError, safe_cause
 from tfmpload.executor import resources
 
 # With a TPU detected, a node would ask Google's metadata server about it.
@@ -100,7 +100,7 @@ def _start() -> None:
             with loopback_only(), effects.variables_set(tuning):
                 ray.init("local", num_cpus=cpus, logging_level=logging.ERROR, **LOCAL_NODE)
     except Exception as error:
-        raise WorkerError(f"Ray could not start: {error!r}") from error
+        raise WorkerError(f"Ray could not start: {error!r}") from safe_cause(error)
 
 
 def _host(started: Future[None]) -> None:
