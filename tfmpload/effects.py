@@ -78,6 +78,11 @@ def swap_sigterm_handler(handler: Any) -> Any:
     return signal.signal(signal.SIGTERM, handler) or signal.SIG_DFL
 
 
+def swap_signal_handler(number: int, handler: Any) -> Any:
+    """Returns the previous handler, or the default if that was not installed from Python."""
+    return signal.signal(number, handler) or signal.SIG_DFL
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> bool:
     """Has a library's function call `wrapper(original, ...)` from now on. False if it is gone."""
     if (original := getattr(owner, name, None)) is None:
