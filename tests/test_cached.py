@@ -19,7 +19,11 @@ import tfmpload
 from tfmpload import Cached, Loader, Mix
 
 SHUFFLED = {"batch_size": 8, "shuffle": True, "seed": 0}
-FIXTURE = Path(__file__).parent / "fixtures" / "cache-format-1.bin"
+FIXTURES = Path(__file__).parent / "fixtures"
+STORED = {
+    1: "b381ec404b57a65cff0563a4f90400ee.1.tfmpload-cache",
+    2: "b381ec404b57a65cff0563a4f90400ee-0.2.tfmpload-cache",
+}
 
 
 def decoder(log):
@@ -153,9 +157,9 @@ def test_a_directory_is_completed_by_two_jobs_at_once_and_then_reused(make_loade
     for job in jobs:
         assert sorted(np.concatenate(list(job))[:, -1]) == list(range(200))
         job.close()
-    assert set(log.numbers()) == set(range(100, 200))
+    assert set(range(100, 200)) <= set(log.numbers()) and len(set(log.numbers())) < 120
     log.path.write_text("")
-    assert is_whole(cached()) and not log.lines()
+    assert is_whole(cached()) and len(log.lines()) < 10  # Only those that are checked.
 
 
 def test_a_changed_file_or_function_is_loaded_again_and_other_files_stay(tmp_path):
@@ -164,7 +168,7 @@ def test_a_changed_file_or_function_is_loaded_again_and_other_files_stay(tmp_pat
     photo.write_text("newer")
     assert Cached([photo], Path.read_text, directory=tmp_path)[0] == "newer"
     assert Cached([photo], Path.read_bytes, directory=tmp_path)[0] == b"newer"
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_damage_anywhere_in_the_file_gives_no_wrong_item(log, tmp_path):
@@ -174,13 +178,14 @@ def test_damage_anywhere_in_the_file_gives_no_wrong_item(log, tmp_path):
     assert is_whole(cached())
     (file,) = (tmp_path / "cache").iterdir()
     good, chance = file.read_bytes(), random.Random(0)
-    places = [*range(0, 150, 7), *chance.sample(range(len(good)), 10)]
+    places = [*range(0, 250, 7), *chance.sample(range(len(good)), 10)]
     damaged = [good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :] for at in places]
     for data in [*damaged, *(good[:at] for at in places[::3]), chance.randbytes(len(good))]:
         file.write_bytes(data)
         assert is_whole(cached())
-        log.path.write_text("")
-        assert is_whole(cached()) and not log.lines()
+        loader = Loader(cached(), batch_size=6, num_workers=0)
+        assert loader.get_batch()[:, -1].tolist() == list(range(6))
+        assert loader.stats()["cache_hit_rate"] == 1
 
 
 def test_a_worker_that_dies_in_the_middle_of_a_write_leaves_no_wrong_entry(make_loader, tmp_path):
@@ -218,11 +223,13 @@ def test_a_full_disk_ends_the_caching_and_not_the_run(make_loader, log, tmp_path
     assert log.numbers().count(0) == 1 < log.numbers().count(19)
 
 
-def test_a_file_of_format_1_is_reused(tmp_path):
-    shutil.copy(FIXTURE, tmp_path / "b381ec404b57a65cff0563a4f90400ee.1.tfmpload-cache")
+@pytest.mark.parametrize("number", STORED)
+def test_a_file_of_each_format_is_reused(tmp_path, number, caplog):
+    shutil.copy(FIXTURES / f"cache-format-{number}.bin", tmp_path / STORED[number])
     loader = Loader(Cached([1, 2, 3], str, directory=tmp_path), batch_size=3, num_workers=0)
     assert loader.get_batch().tolist() == ["1", "2", "3"]
     assert loader.stats()["cache_hit_rate"] == 1
+    assert os.listdir(tmp_path) == [STORED[number]] and not caplog.text
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,11 @@ import sys
 import textwrap
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import tfmpload
 from tfmpload.executor import functions
-from tfmpload.preloading.fingerprint import fingerprint
+from tfmpload.preloading.fingerprint import identify, released_fingerprint
 from tfmpload.sources.columns import as_source
 
 # Each has a 1 that becomes a 2, in something that `load` or `source` depends on.
@@ -35,6 +34,12 @@ SCRIPTS = {
     "method": "class A:\n def f(self, x): return self.g()\n def g(self): return 1\nload = A().f",
     "base": "class A:\n k = property(lambda self: 1)\nclass B(A): pass\nload = lambda x: B().k",
     "attribute": "o = types.SimpleNamespace(k=1, lock=threading.Lock())\nload = lambda x: o.k",
+    "class in a function": "def load(x):\n class A:\n  k: int = 1\n return A.k",
+    "annotated class": "class A:\n k: int = 1\n def f(self, x: int) -> int: ...\nload = A().f",
+    "dataclass": "@dataclasses.dataclass\nclass A:\n k: float = 1\nload = lambda x: A()",
+    "named tuple": "class A(typing.NamedTuple):\n k: int = 1\nload = lambda x: A()",
+    "typed dict": "class A(typing.TypedDict):\n k: int\nload = lambda x: A(k=1)",
+    "annotated helper": "def load(x: int) -> int:\n def f(y: list[int]): return 1\n return f(x)",
     "items": "source = [('a', 0), ('b', 1)]",
     "columns": "source = {'x': np.zeros(2), 'y': np.array([0, 1])}",
     "shape": "source = np.zeros(4).reshape(1, -1 // 2)",
@@ -43,9 +48,14 @@ SCRIPTS = {
 }
 
 
+def fingerprint(source, load):
+    return identify(source, load).digest
+
+
 def fingerprint_of(script):
     names = {"__name__": "__main__", "source": [0], "load": abs}
-    exec(f"import functools, re, threading, types, numpy as np\n{script}", names)
+    modules = "dataclasses, functools, re, threading, types, typing, numpy as np"
+    exec(f"import {modules}\n{script}", names)
     return fingerprint(as_source(names["source"]), functions.checked("load", names["load"]))
 
 
@@ -53,7 +63,8 @@ def fingerprint_of(script):
 def test_it_sees_a_change_and_not_what_is_beside_the_point(script):
     changed = script.replace("1", "2").replace("log2p", "log1p")
     assert fingerprint_of(script) != fingerprint_of(changed)
-    assert fingerprint_of(script) == fingerprint_of(f"# A comment.\nunused = 3\n{script}")
+    for comments in ("# A comment.\n", "#\n" * 300):
+        assert fingerprint_of(script) == fingerprint_of(f"{comments}unused = 3\n{script}")
 
 
 @pytest.mark.parametrize(
@@ -85,41 +96,21 @@ def test_it_follows_the_users_modules(script, tmp_path, monkeypatch):
     assert first != with_helper("def f(x): return 2")
 
 
-class Folder:
-    def __init__(self, path):
-        self.paths = [path]
+def test_a_function_of_numbas_counts_as_its_code():
+    pytest.importorskip("numba")
+    script = "import numba\nf = numba.njit(lambda x: x + 1)\nload = lambda x: f(x)"
+    assert fingerprint_of(script) == fingerprint_of(f"{script}\nf(0)")
+    assert fingerprint_of(script) != fingerprint_of(script.replace("1", "2"))
 
 
-@pytest.mark.parametrize(
-    "source_of",
-    [lambda p: [p], lambda p: [{"file": str(p)}], lambda p: np.array([str(p)]), Folder],
-)
-def test_it_sees_a_change_in_a_file_that_an_item_names(tmp_path, source_of):
-    (photo := tmp_path / "photo").write_text("old")
-    before = fingerprint(source_of(photo), abs)
-    assert fingerprint(source_of(photo), abs) == before
-    photo.write_text("newer")
-    assert fingerprint(source_of(photo), abs) != before
-
-
-def test_a_label_is_not_taken_for_a_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    before = fingerprint([("a.jpg", "log")], abs)
-    (tmp_path / "log").touch()
-    assert fingerprint([("a.jpg", "log")], abs) == before
-
-
-def test_it_sees_the_data_of_other_libraries(tmp_path):
-    pandas, h5py = pytest.importorskip("pandas"), pytest.importorskip("h5py")
+def test_it_sees_the_data_of_a_table():
+    pandas = pytest.importorskip("pandas")
 
     def digests(values):
         frame = pandas.DataFrame({"name": ["a", "b", "c"][: len(values)], "x": values})
-        with h5py.File(tmp_path / "data.h5", "w") as file:
-            file["x"] = values
-        with h5py.File(tmp_path / "data.h5") as file:
-            return {fingerprint(as_source(each), abs) for each in (frame, frame.name, file["x"])}
+        return {fingerprint(as_source(each), abs) for each in (frame, frame.name)}
 
-    assert len(digests([1, 2]) | digests([1, 2, 3])) == 6
+    assert len(digests([1, 2]) | digests([1, 2, 3])) == 4
 
 
 def test_it_is_the_same_in_each_run_of_a_script(run_script, monkeypatch):
@@ -163,7 +154,7 @@ def test_it_is_the_same_in_each_run_of_a_script(run_script, monkeypatch):
     for hash_seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
         results.append(run_script(script))
-    assert [result.stderr for result in results] == ["loading\n", ""]
+    assert not any("rebuilt" in result.stderr for result in results)
     assert results[0].stdout == results[1].stdout
     assert results[0].stdout.startswith("True Sample(")
 
@@ -197,7 +188,8 @@ def golden_cases(folder):
 
 def test_it_never_changes_when_a_class_or_function_of_tfmpload_moves(tmp_path):
     cases = golden_cases(tmp_path).items()
-    assert {name: fingerprint(as_source(source), load) for name, (source, load) in cases} == GOLDEN
+    for digest in (released_fingerprint, fingerprint):
+        assert {name: digest(as_source(source), load) for name, (source, load) in cases} == GOLDEN
 
 
 def test_a_file_from_the_first_release_is_reused(tmp_path, caplog):

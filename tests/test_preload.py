@@ -1,6 +1,7 @@
 """`preload` keeps what `load` returned, in memory or in a file that is whole and its own."""
 
 import io
+import operator
 import os
 import pickle
 import shutil
@@ -21,6 +22,7 @@ from tfmpload.executor import resources
 from tfmpload.executor.pickling import pack
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "preload-format-1.h5"
+FORMAT_2 = FORMAT_1.with_name("preload-format-2.h5")
 
 
 class Pair(NamedTuple):
@@ -38,6 +40,14 @@ def everything(n):
         "numpy": (np.float64(n), np.bool_(n), np.array(n), np.array(["2020-01-01"], "M8[D]")),
         7: (np.array(["a", b"b"], object), np.ones(2, [("x", "u1"), ("y", "f4", (2,))])),
     }
+
+
+def write_inputs():
+    """The fixture of format 2 is made from these files."""
+    for number in range(4):
+        Path(f"{number}.bin").write_bytes(bytes([number]))
+        os.utime(f"{number}.bin", (1e9, 1e9))
+    return [Path(f"{number}.bin") for number in range(4)]
 
 
 def exactly(value):
@@ -74,9 +84,21 @@ def test_items_are_what_load_returned(path):
 
 def test_a_file_of_format_1_is_still_read(target, monkeypatch):
     shutil.copy(FORMAT_1, target)
-    monkeypatch.setattr("tfmpload.preloading.preload.fingerprint", lambda source, load: "fixture")
-    samples = preload_here(range(3), lambda n: 1 / 0, path=target)
+    monkeypatch.setattr("tfmpload.preloading.preload.released_fingerprint", lambda *_: "fixture")
+    samples = preload_here(range(3), everything, path=target)
     assert exactly(list(samples)) == exactly([everything(n) for n in range(3)])
+    assert target.read_bytes() == FORMAT_1.read_bytes()
+
+
+@needs_posix
+def test_a_file_of_format_2_is_reused_until_one_of_its_inputs_changes(target, monkeypatch, caplog):
+    monkeypatch.chdir(target.parent)
+    names, read = write_inputs(), operator.methodcaller("read_bytes")
+    shutil.copy(FORMAT_2, target)
+    assert b"".join(preload_here(names, read, path=target)) == b"\0\1\2\3"
+    assert target.read_bytes() == FORMAT_2.read_bytes() and not caplog.text
+    names[2].write_bytes(b"\7")
+    assert b"".join(preload_here(names, read, path=target)) == b"\0\1\7\3"
 
 
 def test_array_likes_become_arrays():
@@ -150,22 +172,22 @@ def test_a_file_is_reused_until_it_is_stale(target, log, caplog):
     def run(items, factor):
         return list(preload_here(items, lambda n: log.add(n) or n * factor, path=target))
 
-    assert run([1, 2], 10) == run([1, 2], 10) == [10, 20]
-    assert (log.numbers(), caplog.messages) == ([1, 2], [])
+    assert run(range(99), 10) == run(range(99), 10) == list(range(0, 990, 10))
+    assert len(log.numbers()) < 110 and not caplog.messages  # A few are checked.
     assert run([1, 3], 10) == [10, 30]
     assert run([1, 3], 20) == [20, 60]
     assert ["another source or another load" in line for line in caplog.messages] == [True] * 2
     assert os.listdir(target.parent) == [target.name]
 
 
-@pytest.mark.parametrize("reason", ["can't be read", "has format 2"])
+@pytest.mark.parametrize("reason", ["can't be read", "has format 99"])
 def test_a_damaged_file_or_another_format_is_rebuilt(target, caplog, reason):
     preload_here([-1], abs, path=target)
     if reason == "can't be read":
         os.truncate(target, target.stat().st_size // 2)
     else:
         with pytest.importorskip("h5py").File(target, "r+") as file:
-            file.attrs["format"] = 2
+            file.attrs["format"] = 99
     assert list(preload_here([-1], abs, path=target)) == [1]
     assert reason in caplog.text
 

@@ -163,7 +163,7 @@ def test_workers_fill_one_cache(make_loader, tmp_path, log, in_directory):
     batches = as_bytes(make_loader(cached, same_each_epoch=True, **SHUFFLED))
     log.path.write_text("")
     assert as_bytes(make_loader(cached, num_workers=0, **SHUFFLED)) == batches
-    assert not log.lines()
+    assert len(log.lines()) <= 5 * in_directory  # On disk, the first few hits are checked.
 
 
 def test_preload_builds_a_file_and_reuses_it(make_loader, tmp_path, caplog):

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from tfmpload import checks
+from tfmpload.errors import without_secrets
 from tfmpload.executor import functions, tally
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.preloading.fingerprint import fingerprint
-from tfmpload.preloading.places import InDirectory, InMemory, in_memory
+from tfmpload.preloading.directory import InDirectory, released_path
+from tfmpload.preloading.inputs import Inputs, Recorder
+from tfmpload.preloading.places import InMemory, in_memory
 from tfmpload.preloading.records import NamedTuples, decode, encode
-from tfmpload.preloading.shelf import Shelf
+from tfmpload.preloading.stores import DiskStore, MemoryStore
 from tfmpload.samples import draws
 from tfmpload.script.generators import MOST_LOOKS, Generators
 from tfmpload.script.notices import Notices
@@ -39,7 +41,7 @@ class Cached(Wrapper):
         source: Anything with `len()` and `[i]`, or a tuple or dict of such columns.
         load: The costly part of loading that is the same in each epoch. It returns what a `load`
             for `preload` may. May be `"file.py:name"`.
-        directory: Where to keep the items, for as long as `source` and `load` stay the same. None
+        directory: Where to keep the items, for later runs too. Stale ones are loaded again. None
             keeps them in memory.
         max_bytes: The most that the items may take. None is half of the memory that is available,
             or in a directory no limit.
@@ -63,9 +65,10 @@ class Cached(Wrapper):
             self._place = in_memory(most)
         elif isinstance(directory, (str, os.PathLike)) and "://" not in str(directory):
             folder = Path(directory).expanduser().resolve()
-            self._place = InDirectory(folder, fingerprint(self.source, self.load), most)
+            self._place = InDirectory(folder, self.source, self.load, most)
         else:
-            raise TypeError(f"directory must be a local folder or None, not {directory!r:.80}.")
+            given = without_secrets(repr(directory))
+            raise TypeError(f"directory must be a local folder or None, not {given:.80}.")
         self._open: _Open | None = None
 
     def __len__(self) -> int:
@@ -87,6 +90,16 @@ class Cached(Wrapper):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": None}
 
+    def _fingerprinted(self, *, in_format_1: bool) -> tuple[Any, ...]:
+        """What it counts as in another cache's fingerprint. Format 1 took its pickled state."""
+        if not (in_format_1 and isinstance(place := self._place, InDirectory)):
+            return self.source, self.load
+        old = type("InDirectory", (), {"__module__": "tfmpload.preloading.places"})()
+        old.name = released_path(place.directory, self.source, self.load)
+        old._most_bytes = place.most_bytes
+        state = {"source": self.source, "load": self.load, "_length": self._length}
+        return *self.__reduce_ex__(5)[:2], {**state, "_place": old, "_open": None}, None, None
+
 
 class _Open:
     """One process's use of a cache. Any of its threads may call it."""
@@ -94,52 +107,31 @@ class _Open:
     def __init__(self, cached: Cached, place: InMemory | InDirectory) -> None:
         self.pid, self._notices = os.getpid(), Notices()
         self._name = f"{socket.gethostname()} {place.name}"
-        self._load = functions.resolved(cached.load)
-        roots = {"source": cached.source, "function": self._load}
-        self._generators, self._classes = Generators(roots), NamedTuples(roots)
-        self._source = guarded(cached.source, self._generators.key_types)
-        self._shelf: Shelf | None = None
+        self._maker = _RecordMaker(cached, place.folders if type(place) is InDirectory else None)
+        self._store: DiskStore | MemoryStore | None = None
         self._can_write = True
         try:
-            self._shelf = place.open(len(cached))
+            if isinstance(place, InDirectory):
+                self._store = DiskStore(place, self._maker.record, self._notices)
+            else:
+                self._store = MemoryStore(place, len(cached))
         except OSError as error:
             self._give_up(error)
 
     def item(self, index: int) -> Any:
-        shelf = self._shelf
-        record = shelf.read(index) if shelf else None
+        store = self._store
+        record = store.read(index) if store else None
         is_hit = record is not None
         if record is None:
-            data = encode(self._loaded(index)).data
+            data, made_from = self._maker.record(index)
             record = np.frombuffer(data, np.uint8)  # So a miss gives just what a hit does.
-            if shelf and self._can_write:
+            if store and self._can_write:
                 try:
-                    shelf.write(index, data)
+                    store.write(index, data, made_from)
                 except OSError as error:
                     self._give_up(error)
-        tally.note(is_hit, self._name, shelf.nbytes if shelf else 0)
-        return decode(record, self._classes)
-
-    def _loaded(self, index: int) -> Any:
-        """Under the item's own draws. Those of the sample that wants it go on undisturbed."""
-        generators, own, loaded = self._generators, draws.draws_for(SEED, "sample"), []
-
-        def load() -> None:
-            for _ in range(MOST_LOOKS):
-                generators.enter(own, index, index, 0)
-                loaded.append(self._load(self._source[index]))
-                if not generators.missed_some(lambda: None):
-                    return
-
-        if draws.has_several_threads():  # They share all but `rng()`, and a draw is warned of.
-            outer = draws.leave()
-            try:
-                draws.come_back(((own, index, index, 0, generators, []), None, None))
-                return self._load(self._source[index])
-            finally:
-                draws.come_back(outer)
-        draws.with_generators_restored(generators.restored_after, load)
-        return loaded[-1]
+        tally.note(is_hit, self._name, store.nbytes if store else 0)
+        return decode(record, self._maker.classes)
 
     def _give_up(self, error: OSError) -> None:
         self._can_write = False
@@ -147,3 +139,47 @@ class _Open:
             f"The cache takes no more items: {error.strerror or error} Training goes on, and those "
             "that it lacks are loaded each time. Make room, or pass another directory."
         )
+
+
+class _RecordMaker:
+    """Loads items. With `folders`, as for a `Recorder`, it also tells which files they read."""
+
+    def __init__(self, cached: Cached, folders: list[str] | None) -> None:
+        self._load, self._folders = functions.resolved(cached.load), folders
+        roots = {"source": cached.source, "function": self._load}
+        self._generators, self.classes = Generators(roots), NamedTuples(roots)
+        self._source = guarded(cached.source, self._generators.key_types)
+
+    def record(self, index: int) -> tuple[bytearray, Inputs]:
+        if self._folders is None:
+            sample = self._seeded(index, lambda: self._load(self._source[index]))
+            return encode(sample).data, Inputs({}, {})
+        recorder = Recorder(self._folders)
+
+        def load() -> Any:
+            with recorder.recording():
+                recorder.note_item(item := self._source[index])
+                return self._load(item)
+
+        return encode(self._seeded(index, load)).data, recorder.inputs()
+
+    def _seeded(self, index: int, load: Callable[[], Any]) -> Any:
+        """Under the item's own draws. Those of the sample that wants it go on undisturbed."""
+        generators, own, loaded = self._generators, draws.draws_for(SEED, "sample"), []
+
+        def load_seeded() -> None:
+            for _ in range(MOST_LOOKS):
+                generators.enter(own, index, index, 0)
+                loaded.append(load())
+                if not generators.missed_some(lambda: None):
+                    return
+
+        if draws.has_several_threads():  # They share all but `rng()`, and a draw is warned of.
+            outer = draws.leave()
+            try:
+                draws.come_back(((own, index, index, 0, generators, []), None, None))
+                return load()
+            finally:
+                draws.come_back(outer)
+        draws.with_generators_restored(generators.restored_after, load_seeded)
+        return loaded[-1]

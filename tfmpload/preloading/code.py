@@ -17,6 +17,9 @@ from typing import Any
 from tfmpload.script import files
 from tfmpload.script.walk import CACHED_FUNCTION
 
+_LINE = ("STORE_NAME", "__firstlineno__")
+# Python 3.14 works out annotations late, in a function that holds the class's line number.
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")
 _WRAPPERS = {
     staticmethod: "__func__",
     classmethod: "__func__",
@@ -42,13 +45,15 @@ _FIRST_MODULES = {
 }
 
 
-def parts_of(value: Any) -> tuple[Any, ...] | None:
+def parts_of(value: Any, in_format_1: bool) -> tuple[Any, ...] | None:
     """None for a value that is not code."""
     if isinstance(value, types.FunctionType):
         return _function(value)
     if isinstance(value, types.CodeType):
         arguments = value.co_argcount, value.co_kwonlyargcount, value.co_varnames
         handlers = getattr(value, "co_exceptiontable", b"")
+        if "__firstlineno__" in value.co_names and not in_format_1:
+            return _class_body(value)
         return value.co_code, value.co_consts, value.co_names, arguments, handlers
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
@@ -93,13 +98,20 @@ def _function(function: types.FunctionType) -> tuple[Any, ...]:
     )
 
 
+def _class_body(body: types.CodeType) -> tuple[Any, ...]:
+    """From Python 3.13 on, it stores the number of its own line, which is left out here."""
+    steps = [(step.opname, step.argval) for step in dis.get_instructions(body)]
+    stored = steps.index(_LINE) if _LINE in steps else 0
+    return tuple(step for place, step in enumerate(steps) if place != stored - 1)
+
+
 def _class(kind: type) -> tuple[Any, ...]:
     if not _is_own(kind.__module__):
         return _library_name(kind)
     members = {
         name: member
         for name, member in sorted(vars(kind).items())
-        if not name.startswith(("__", "_abc_")) or callable(member)
+        if not name.startswith(("__", "_abc_")) or (callable(member) and name not in _ANNOTATIONS)
     }
     return kind.__name__, kind.__bases__, members
 

@@ -10,21 +10,23 @@ import os
 import socket
 import uuid
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from tfmpload import system
 from tfmpload.errors import Error
+from tfmpload.preloading.fingerprint import Identity
+from tfmpload.preloading.inputs import stamp
 from tfmpload.preloading.records import Record
 from tfmpload.preloading.source import Preloaded, pour
 
 logger = logging.getLogger("tfmpload")
 
-FORMAT = 1
+FORMAT = 2
 _MARK = b"Written by tfmpload.preload\n"  # In the user block, so that a damaged file has it too.
 _USER_BLOCK = 512
 _CHUNK_BYTES = 1 << 20
@@ -34,17 +36,29 @@ class _Stale(Exception):
     """The text goes on from the file's name."""
 
 
-def reused(path: Path, fingerprint: str) -> Preloaded | None:
+class Wanted(NamedTuple):
+    """What a file has to be in order to be used."""
+
+    identity: Identity
+    released_fingerprint: Callable[[], str]  # For a file of format 1.
+    outdated_item: Callable[[Preloaded], int | None]  # It loads a few again.
+
+
+def reused(path: Path, wanted: Wanted) -> Preloaded | None:
     """None if the file has to be built. Raises a ValueError for one that isn't ours to replace."""
     try:
-        return _read(path, fingerprint)
+        return _read(path, wanted)
     except _Stale as reason:
         logger.warning("%s %s, and is being rebuilt.", path, reason)
         return None
 
 
-def built(path: Path, fingerprint: str, records: Iterable[Record]) -> Preloaded:
+def built(
+    path: Path, wanted: Wanted, records: Iterable[Record], stamps: dict[str, int]
+) -> Preloaded:
+    """`stamps` has those of all input files, once the last record has been taken."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    stale = stamp(str(path))
     # Only this host's drafts are ever swept up: another's lock may not show here.
     prefix = f".{path.name[:40]}.{socket.gethostname()}."
     _sweep(path.parent.glob(f"{glob.escape(prefix)}*.tfmpload-draft"))
@@ -53,13 +67,13 @@ def built(path: Path, fingerprint: str, records: Iterable[Record]) -> Preloaded:
         with open(system.open_file(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL), "r+b") as file:
             with contextlib.suppress(OSError):  # Without locks, nothing is swept up either.
                 system.lock(file.fileno(), keeps_readers_out=False)
-            _write(file, fingerprint, records)
-            _publish(draft, path, fingerprint)
+            checksum = _write(file, wanted.identity.digest, records, stamps)
+            theirs = _publish(draft, path, wanted, stale)
     finally:
         with contextlib.suppress(OSError):  # On Windows, a reader may have it open by now.
             draft.unlink()
     with contextlib.suppress(_Stale):
-        if (result := _read(path, fingerprint)) is not None:
+        if (result := theirs or _read(path, wanted, checksum)) is not None:
             return result
     raise _replaced(path)
 
@@ -94,8 +108,8 @@ def _identity(file: Any) -> tuple[Any, Any]:
     return file.attrs.get("fingerprint"), file.attrs.get("crc32")
 
 
-def _read(path: Path, fingerprint: str) -> Preloaded | None:
-    """None if there is no file."""
+def _read(path: Path, wanted: Wanted, own_checksum: int | None = None) -> Preloaded | None:
+    """None if there is no file. One that this process has just written needs no further check."""
     if not path.exists():
         return None
     if not _is_ours(path):
@@ -106,16 +120,33 @@ def _read(path: Path, fingerprint: str) -> Preloaded | None:
     with contextlib.ExitStack() as unless_used:
         try:
             file = unless_used.enter_context(_open(path))
-            if file.attrs["format"] != FORMAT:
-                raise _Stale(f"has format {file.attrs['format']} and not {FORMAT}")
-            if file.attrs["fingerprint"] != fingerprint:
-                raise _Stale("was made from another source or another load")
+            is_own = _identity(file) == (wanted.identity.digest, own_checksum)
+            if not is_own:
+                _check_origin(file, path, wanted)
             data = _Data(path, _identity(file), file["records"])
             result = Preloaded(data, file["bounds"][:], json.loads(file.attrs["named_tuples"]))
-        except (OSError, KeyError) as error:
+        except (OSError, KeyError, ValueError) as error:
             raise _Stale(f"can't be read ({error})") from error
+        if not is_own and (index := wanted.outdated_item(result)) is not None:
+            raise _Stale(f"holds something else for item {index} than load gives now")
         unless_used.pop_all()
     return result
+
+
+def _check_origin(file: Any, path: Path, wanted: Wanted) -> None:
+    """Raises `_Stale` unless the source, the code and the input files are as they were."""
+    if (number := file.attrs["format"]) not in (1, FORMAT):
+        raise _Stale(f"has format {number} and not {FORMAT}")
+    fingerprint = wanted.released_fingerprint() if number == 1 else wanted.identity.digest
+    if file.attrs["fingerprint"] != fingerprint:
+        raise _Stale("was made from another source or another load")
+    if number == 1:
+        changed = wanted.identity.file_newer_than(path)
+    else:
+        stamps = json.loads(file["inputs"][:].tobytes())
+        changed = next((name for name, was in stamps.items() if stamp(name) != was), None)
+    if changed is not None:
+        raise _Stale(f"was made before {changed} changed")
 
 
 def _is_ours(path: Path) -> bool:
@@ -125,13 +156,17 @@ def _is_ours(path: Path) -> bool:
         return file.read(len(_MARK)) == _MARK
 
 
-def _write(file: IO[bytes], fingerprint: str, records: Iterable[Record]) -> None:
+def _write(
+    file: IO[bytes], fingerprint: str, records: Iterable[Record], stamps: dict[str, int]
+) -> int:
+    """Returns the checksum of the records."""
     with h5py.File(file, "w", userblock_size=_USER_BLOCK) as hdf5:
         hdf5.flush()
         file.flush()  # From here on it is not empty, so `_sweep` may judge it by its lock.
         appender = _Appender(hdf5)
         hdf5["bounds"], named_tuples = pour(records, appender.write)
         appender.flush()
+        hdf5["inputs"] = np.frombuffer(json.dumps(stamps).encode(), np.uint8)
         hdf5.attrs.update(
             format=FORMAT,
             fingerprint=fingerprint,
@@ -142,6 +177,7 @@ def _write(file: IO[bytes], fingerprint: str, records: Iterable[Record]) -> None
     file.write(_MARK)
     file.flush()
     os.fsync(file.fileno())
+    return appender.crc32
 
 
 class _Appender:
@@ -171,13 +207,18 @@ class _Appender:
         self.crc32 = zlib.crc32(block.data, self.crc32)
 
 
-def _publish(draft: Path, path: Path, fingerprint: str) -> None:
+def _publish(draft: Path, path: Path, wanted: Wanted, stale: int) -> Preloaded | None:
+    """Returns the file of another process, if that was faster: it may be using it already.
+
+    `stale` is the stamp of the file that was there before the build.
+    """
     try:
         os.link(draft, path)  # Unlike a rename, it can't overwrite what has appeared meanwhile.
     except OSError:  # Something is there, or the file system has no links.
         with contextlib.suppress(_Stale):
-            if _read(path, fingerprint) is not None:
-                return  # Another process was faster, and may be using its file already.
+            is_known = stale and stamp(str(path)) == stale and _is_ours(path)
+            if not is_known and (theirs := _read(path, wanted)) is not None:
+                return theirs
         try:
             draft.replace(path)
         except PermissionError as error:
@@ -185,6 +226,7 @@ def _publish(draft: Path, path: Path, fingerprint: str) -> None:
                 f"{path} can't be replaced: {error.strerror}. On Windows it may be open in an "
                 "earlier result of preload. Drop that one, or pass another path."
             ) from error
+    return None
 
 
 def _sweep(drafts: Iterable[Path]) -> None:

@@ -15,32 +15,90 @@ import pickle
 import random
 import stat
 import sys
+import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfmpload.checks import is_a
 from tfmpload.executor.functions import InFile
 from tfmpload.preloading import code
+from tfmpload.preloading.inputs import may_be_path, stamps_of
 from tfmpload.samples.arrays import Array
-from tfmpload.sources.columns import columns_of
+from tfmpload.sources.columns import Wrapper, columns_of, is_plain
 
 _ATOMS = {type(None), bool, int, float, complex, range, type(Ellipsis)}
 _GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _BLOCK_BYTES = 1 << 24
-_LONGEST_PATH = 4096
 _DEEPEST = 40
+_LARGE_DICT = 1000  # A smaller one is more likely a configuration, or an object's attributes.
+_MOST_SETTINGS = 10_000  # Each is looked up on disk.
+_MOST_FOLDERS = 16  # Each costs a look-up for every name in an item.
+_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+_LIBRARY_GENERATORS = (
+    ("torch", "Generator"),
+    ("keras.random", "SeedGenerator"),
+    ("tensorflow.python.ops.stateful_random_ops", "Generator"),
+)
 
 
-def fingerprint(source: Any, load: Any) -> str:
-    items = _Walk(watches_files=True).whole([*columns_of(source), source])
-    return _joined("", [items, _Walk(watches_files=False).whole([load])]).hex()
+class Identity(NamedTuple):
+    """The fingerprint, and the names of files that were met on the way to it.
+
+    The fingerprint covers code and values, but not files' times or the states of generators.
+    """
+
+    digest: str
+    item_names: set[str]  # In the items of a source that is a plain list or array.
+    held_names: set[str]  # In the tables that the code holds, and those of open HDF5 files.
+    folders: list[str]  # Those that the code holds as settings.
+
+    def held_files(self) -> dict[str, int]:
+        """The stamps of those that exist or may appear. Any item may be made from any of them."""
+        names = sorted(self.held_names)
+        return dict(found for name in names for found in stamps_of(name, self.folders))
+
+    def file_newer_than(self, path: str | os.PathLike[str]) -> str | None:
+        """For a file of format 1, which doesn't say what it was made from."""
+        written = os.stat(path).st_mtime_ns
+        for name in self.item_names | self.held_names:
+            for file, found in stamps_of(name, self.folders):
+                if found and os.stat(file).st_mtime_ns > written:
+                    return file
+        return None
+
+
+def identify(source: Any, load: Any) -> Identity:
+    # A shorter list of `load`'s holds settings, such as the path of a log that each run changes.
+    items, loading = _Walk(), _Walk(shortest_table=len(source))
+    digest = _digest(source, items, load, loading)
+    item_names = items.names if is_plain(source) else set()
+    held = ((loading.names | items.names) - item_names) | items.open_files | loading.open_files
+    folders = filter(os.path.isdir, {**loading.settings, **items.settings})
+    return Identity(digest, item_names, held, list(folders)[:_MOST_FOLDERS])
+
+
+def released_fingerprint(source: Any, load: Any) -> str:
+    """That of files of format 1, which also covers files' times and the states of generators."""
+    return _digest(source, _Walk(in_format_1=True, stamps=True), load, _Walk(in_format_1=True))
+
+
+def _digest(source: Any, items: _Walk, load: Any, loading: _Walk) -> str:
+    return _joined("", [items.whole([*columns_of(source), source]), loading.whole([load])]).hex()
 
 
 class _Walk:
-    def __init__(self, *, watches_files: bool) -> None:
-        self._watches_files = watches_files
+    def __init__(
+        self, *, shortest_table: int = 0, in_format_1: bool = False, stamps: bool = False
+    ) -> None:
+        """A table is a list, an array or a large dict that may have a row for each item."""
+        self.names: set[str] = set()  # The strings in tables that may be paths.
+        self.settings: dict[str, None] = {}  # The strings outside of tables, in order.
+        self.open_files: set[str] = set()
+        self._in_format_1, self._stamps = in_format_1, stamps
         self._seen: dict[int, tuple[Any, bytes]] = {}  # It holds the value, to keep its id taken.
+        self._shortest_table, self._is_in_table = shortest_table, False
         self._depth = 0
         self._put_off: list[Any] = []
 
@@ -55,9 +113,14 @@ class _Walk:
             return repr(value).encode()
         if isinstance(value, (str, os.PathLike)):
             text = value if isinstance(value, str) else os.fsdecode(value)
-            is_path = text is not value or "/" in text or "." in text  # And not a label or a key.
-            stamp = _stamp(text) if is_item and is_path and self._watches_files else ""
-            return ascii((kind.__name__, str.__str__(text), stamp)).encode()
+            plain, is_path = str.__str__(text), text is not value or may_be_path(text)
+            if self._is_in_table or (is_item and not self._shortest_table):
+                if is_path:
+                    self.names.add(plain)
+            elif len(self.settings) < _MOST_SETTINGS:
+                self.settings[plain] = None
+            stamped = _stamp(plain) if self._stamps and is_item and is_path else ""
+            return ascii((kind.__name__, plain, stamped)).encode()
         if kind is tuple:
             return self._all("tuple", value, is_item)
         if id(value) not in self._seen:
@@ -65,9 +128,10 @@ class _Walk:
                 self._put_off.append(value)
                 return b"later"
             self._seen[id(value)] = value, b"cycle"
+            outer = self._depth, self._is_in_table
             self._depth += 1
             self._seen[id(value)] = value, self._first_look(value, is_item)
-            self._depth -= 1
+            self._depth, self._is_in_table = outer
         return self._seen[id(value)][1]
 
     def _all(self, label: str, values: Iterable[Any], is_item: bool = False) -> bytes:
@@ -76,9 +140,13 @@ class _Walk:
     def _first_look(self, value: Any, is_item: bool) -> bytes:
         kind = type(value)
         if kind is list:
+            self._is_in_table |= len(value) >= self._shortest_table
             return self._all("list", value, True)
         if kind is dict:
-            return self._all("dict", value.items(), is_item)
+            self._is_in_table |= len(value) >= max(self._shortest_table, _LARGE_DICT)
+            is_unordered = not self._in_format_1 and _is_table_of_methods(value)
+            entries = sorted(value.items()) if is_unordered else value.items()
+            return self._all("dict", entries, is_item)
         if isinstance(value, (set, frozenset)):
             return _joined("set", sorted(map(self.digest, value)))
         if kind in (bytes, bytearray, pickle.PickleBuffer):
@@ -87,24 +155,65 @@ class _Walk:
             return self._array(value)
         if kind is InFile:
             return self._all("file", (value.name, code.of_file(value.path)))
-        if (parts := code.parts_of(value)) is not None:
+        if (parts := code.parts_of(value, self._in_format_1)) is not None:
+            self._is_in_table = False
             return self._all("code", parts)
         is_record = is_item and isinstance(value, (tuple, dict))
-        return self._all("object", (kind, *_state(value)), is_record)
+        return self._all("object", (kind, *self._state(value)), is_record)
+
+    def _state(self, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, Wrapper) and hasattr(value, "_fingerprinted"):
+            return tuple(value._fingerprinted(in_format_1=self._in_format_1))
+        if is_a(value, "h5py", "HLObject") and value:
+            self.open_files.add(path := value.file.filename)
+            return value.name, path, _stamp(path) if self._in_format_1 else ""
+        if self._in_format_1:
+            return _pickled_state(value)
+        if _is_seeded_for_each_item(value) or value is os.environ:
+            return ()
+        if is_a(value, "numba.core.dispatcher", "Dispatcher"):  # Its pickle has a random id.
+            return value.py_func, value.targetoptions
+        if is_a(value, "keras.layers", "Layer"):
+            return _layer_settings(value), *_pickled_state(value)
+        return _pickled_state(value)
 
     def _array(self, array: Array) -> bytes:
         label = f"{array.dtype}{array.shape}"
         if array.dtype.hasobject or array.dtype.kind == "U":
+            self._is_in_table |= array.size >= self._shortest_table
             return self._all(label, array.ravel().tolist(), True)
         return _joined(label, _blocks(np.atleast_1d(array)))
 
 
-def _state(value: Any) -> tuple[Any, ...]:
+def _is_table_of_methods(table: dict[Any, Any]) -> bool:
+    """Its order is without meaning, and albumentations fills one in the order of a set."""
+    return all(type(k) is str and type(v) is types.MethodType for k, v in table.items())
+
+
+def _is_seeded_for_each_item(value: Any) -> bool:
+    return isinstance(value, _GENERATORS) or any(is_a(value, *k) for k in _LIBRARY_GENERATORS)
+
+
+def _layer_settings(layer: Any) -> Any:
+    """Without names, which Keras numbers by how many layers the process has made."""
+
+    def unnamed(config: Any) -> Any:
+        if isinstance(config, dict):
+            return {key: unnamed(value) for key, value in config.items() if key != "name"}
+        return tuple(map(unnamed, config)) if isinstance(config, (list, tuple)) else config
+
+    if is_a(layer, "keras", "Model"):  # Its own config refers to its layers by their names.
+        return tuple(map(_layer_settings, layer.layers))
+    try:
+        return type(layer), unnamed(layer.get_config())
+    except Exception:  # A layer of the user's need not have one.
+        return type(layer)
+
+
+def _pickled_state(value: Any) -> tuple[Any, ...]:
     """What pickle would save of an object, but for those of which that differs in each run."""
     if any(value is generator for generator in _GLOBAL_GENERATORS):
         return ()
-    if (h5py := sys.modules.get("h5py")) and isinstance(value, h5py.HLObject) and value:
-        return value.name, value.file.filename, _stamp(value.file.filename)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         flat = value.detach().cpu().to_dense().contiguous().reshape(-1)
         return str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy()
@@ -123,11 +232,10 @@ def _state(value: Any) -> tuple[Any, ...]:
 
 
 def _stamp(path: str) -> str:
-    """The size and time of the file that a string names, if it names one."""
-    if len(path) < _LONGEST_PATH:
-        with contextlib.suppress(OSError, ValueError):
-            if stat.S_ISREG((status := os.stat(path)).st_mode):
-                return f"{status.st_size} {status.st_mtime_ns}"
+    """For format 1, the size and time of the file that a string names, if it names one."""
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return f"{status.st_size} {status.st_mtime_ns}"
     return ""
 
 

@@ -1,9 +1,8 @@
-"""Where a cache's file is on the machine that asks: in a directory, or in memory."""
+"""A cache in memory: where its file is on the machine that asks."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import sys
 import tempfile
@@ -11,30 +10,17 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from tfmpload import effects, system
 from tfmpload.executor import resources
-from tfmpload.preloading.shelf import FORMAT, Shelf
+from tfmpload.preloading.record_file import RecordFile
 
 _MEMORY_SHARE = 0.5
 _HAS_PROC = sys.platform == "linux"
 
 
 _in_memory: weakref.WeakSet[InMemory] = weakref.WeakSet()
-
-
-class InDirectory:
-    def __init__(self, directory: Path, fingerprint: str, most_bytes: int | None) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
-        self.name = str(directory / f"{fingerprint[:32]}.{FORMAT}.tfmpload-cache")
-        self._most_bytes = math.inf if most_bytes is None else most_bytes
-
-    def open(self, count: int) -> Shelf:
-        os.makedirs(os.path.dirname(self.name), exist_ok=True)  # Another node may lack it.
-        os.close(system.open_file(self.name, os.O_CREAT))
-        return Shelf(self.name, count, self._most_bytes, checks_records=True)
 
 
 def in_memory(most_bytes: int | None) -> InMemory:
@@ -55,14 +41,14 @@ class InMemory:
         self._hold(self._new_file())
         _in_memory.add(self)
 
-    def open(self, count: int) -> Shelf:
+    def open(self, count: int) -> RecordFile:
         most = self._most_bytes
         if not self._hold_oldest([self._maker]):
             self._hold(self._new_file())
             # Of two that have made one at once, the later one sees both.
             self._hold_oldest(name for name in os.listdir("/proc") if name.isdecimal())
             most = min(most, int(_MEMORY_SHARE * resources.total_memory()))
-        return Shelf(f"/proc/self/fd/{self._descriptor}", count, most, checks_records=False)
+        return RecordFile(f"/proc/self/fd/{self._descriptor}", count, most, checks_records=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("name", "_maker", "_most_bytes")}
@@ -100,10 +86,10 @@ class InMemory:
 class _InTemporaryFile(InMemory):
     """Without /proc, others need a path. The system's cache of files keeps it in memory."""
 
-    def open(self, count: int) -> Shelf:
+    def open(self, count: int) -> RecordFile:
         with contextlib.suppress(FileExistsError):  # Unless this is another machine.
             self._hold(self._new_file())
-        return Shelf(self._path(), count, self._most_bytes, checks_records=False)
+        return RecordFile(self._path(), count, self._most_bytes, checks_records=False)
 
     def _new_file(self) -> int:
         effects.fill_standard_descriptors()

@@ -13,7 +13,7 @@ import json
 import os
 import pathlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ from tfmpload.samples.arrays import Array, deeper, to_array
 from tfmpload.samples.composites import as_dict
 from tfmpload.samples.spec import child_name
 from tfmpload.script.walk import Reach
+
+CHECKED_ITEMS = 3  # How many stored items are loaded again before the others are trusted.
 
 _HEADER = 8
 _ALIGNMENT = 16  # Enough for every dtype.
@@ -56,7 +58,43 @@ def decode(record: Array, classes: Mapping[str, type]) -> Any:
             return tuple.__new__(classes[value[0]], value[1])
         return _BUILDERS[kind](value)
 
-    return json.loads(record[_HEADER:start].tobytes(), object_hook=build)
+    text = record[_HEADER:start].tobytes().decode()
+    return json.JSONDecoder(object_hook=build).raw_decode(text)[0]  # `loads` takes a fifth longer.
+
+
+def is_outdated(stored: Array, load: Callable[[], bytearray]) -> bool:
+    """Whether two new loads agree on some leaf, and the stored record has something else there.
+
+    A leaf that differs each time, such as the time of day, says nothing. Nor does an exception.
+    """
+    try:
+        if (first := load()) == stored.data:
+            return False
+        second = load()
+    except Exception:
+        return False
+    old, new, again = (_leaves(np.frombuffer(each, np.uint8)) for each in (stored, first, second))
+    return any(old.get(key) != new.get(key) == again.get(key) for key in old.keys() | new.keys())
+
+
+def _leaves(record: Array) -> dict[tuple[Any, ...], Any]:
+    """Something to compare for each value and each container, by its place in the sample."""
+    found: dict[tuple[Any, ...], Any] = {}
+
+    def add(place: tuple[Any, ...], value: Any) -> None:
+        is_array = isinstance(value, (np.ndarray, np.generic))
+        if is_array and not value.dtype.hasobject:
+            found[place] = value.dtype, value.shape, value.tobytes()
+        elif is_array or isinstance(value, (list, tuple, dict)):
+            found[place] = type(value).__name__, getattr(value, "_fields", None)
+            parts = value.flat if is_array else value
+            for key, part in value.items() if type(value) is dict else enumerate(parts):
+                add((*place, repr(key)), part)
+        else:
+            found[place] = repr(value)
+
+    add((), decode(record, NamedTuples({})))
+    return found
 
 
 class NamedTuples(dict[str, type]):

@@ -36,10 +36,12 @@ class Preloaded(Sequence[Any]):
             return [self[each] for each in range(len(self))[index]]
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"Index {index} is out of range for {len(self)} samples.")
-        index %= len(self)
-        start, end = self._bounds[index : index + 2].tolist()
-        record = self._data[start:end]
+        record = self._record(index % len(self))
         return decode(record if record.flags.owndata else record.copy(), self._classes)
+
+    def _record(self, index: int) -> Any:
+        start, end = self._bounds[index : index + 2].tolist()
+        return self._data[start:end]
 
     def __repr__(self) -> str:
         return f"<{len(self)} preloaded samples, {self._bounds[-1] / 1e6:.1f} MB>"
