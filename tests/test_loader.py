@@ -198,14 +198,6 @@ def test_iterators_and_get_batch_have_cursors_of_their_own(make_loader):
     assert loader.get_batch().tolist() == [2, 3]
 
 
-def test_abandoning_a_shuffled_epoch_again_and_again_warns_once(make_loader):
-    loader = make_loader(range(40), batch_size=2, shuffle=True, num_workers=0)
-    with pytest.warns(UserWarning, match="steps_per_epoch") as caught:
-        for _ in range(6):
-            list(zip(range(3), loader, strict=False))
-    assert len(caught) == 1
-
-
 def test_one_pool_serves_all_epochs_and_loads_across_their_boundary(make_loader, log):
     def load(item):
         log.add(tfmpload.sample_info().epoch)

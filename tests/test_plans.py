@@ -1,15 +1,15 @@
 """Nothing between a plan and the consumer looks inside a position, or needs a length."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
+from tfmpload.adapter import Port
 from tfmpload.batching.job import BatchJob
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.plan import Plan, Span
+from tfmpload.passes import Bookmark, Consumer
 from tfmpload.reader import Reader
 from tfmpload.status import Place
 
@@ -64,21 +64,20 @@ def test_a_plan_without_a_length_is_read_mended_and_resumed(num_workers):
     options, policy = LoadOptions(range(1000), load), ErrorPolicy(on_error="replace")
     workers = WorkerOptions(num_workers)
     prefetcher = Prefetcher(BatchJob(options, policy), workers, 2)
-    codec = SimpleNamespace(encode=lambda place, ids: {"place": place})
-    reader = Reader(Lengthening(), prefetcher, options, policy, workers, codec)
+    reader = Reader(Lengthening(), prefetcher, options, policy, workers, codec=None)
 
-    def one_pass():
-        groups = reader.one_pass(reader.bookmark())
-        return [item for group in groups for item in group.first().tolist()]
+    def one_epoch():
+        return [item for batch in Port(reader).batches() for item in batch.tolist()]
 
     try:
-        lagging = reader.bookmark()
+        reader.cursor.open(Consumer(repeats=True))
+        lagging = Bookmark(reader.cursor.current)
         for length in (100, 102, 104):
-            assert one_pass() == [0 if item == 41 else item for item in range(length)]
+            assert one_epoch() == [0 if item == 41 else item for item in range(length)]
         lagging.advance(50 + 30)
-        assert lagging.status()["place"] == Place(reader.plan, Token(1, 30), 1)
-        lagging.go_back()
-        assert one_pass() == list(range(60, 102))
-        assert [error.epoch for error in reader.cursor.errors] == [0, 1, 2]
+        assert lagging.place == Place(reader.plan, Token(1, 30), 1)
+        reader.cursor.seek(lagging.place)
+        assert one_epoch() == list(range(60, 102))
+        assert [error.epoch for error in reader.cursor.bad_samples.errors] == [0, 1, 2]
     finally:
         reader.close()

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from optional import needs_torch
-from support import as_bytes, noisy, saved, scaled, wait_until
-from test_checkpoint import At, Recorder
+from support import as_bytes, noisy, saved, scaled
+from test_checkpoint import Recorder
 
 import tfmpload
 from tfmpload import Loader, Mix, Pack, Stream
@@ -237,15 +237,6 @@ def test_params_that_json_would_change_are_refused(params):
         Loader(range(3), batch_size=1).set_params(params)
 
 
-def test_params_for_a_pass_that_never_comes_are_warned_of(caplog):
-    loader = Loader(Stream([3], range, endless=True), scaled, batch_size=1, num_workers=0)
-    loader.set_params({"scale": 2})
-    loader.get_batch()
-    assert not caplog.text
-    loader.set_params({"scale": 3})
-    assert "has no end" in caplog.text
-
-
 def test_params_set_between_two_fits_hold(make_dataset, tmp_path):
     dataset, model = make_dataset([1], scaled, batch_size=1, num_workers=0), Recorder()
     checkpoint = tfmpload.CheckpointCallback(tmp_path, dataset)
@@ -253,14 +244,6 @@ def test_params_set_between_two_fits_hold(make_dataset, tmp_path):
         dataset.loader.set_params({"scale": 7 * epochs})
         model.fit(dataset, epochs=epochs, callbacks=[checkpoint], **FIT)
     assert model.seen == [7, 14]
-
-
-def test_a_prefetch_that_runs_ahead_of_the_callbacks_is_warned_of(make_dataset, tmp_path, caplog):
-    dataset = make_dataset(range(9), batch_size=2, sampler=lambda _: range(4), num_workers=0)
-    ahead = At(1, lambda: wait_until(lambda: dataset.loader.global_step > 2))
-    callbacks = [ahead, tfmpload.CheckpointCallback(tmp_path, dataset)]
-    Recorder().fit(dataset.repeat().prefetch(4), steps_per_epoch=2, callbacks=callbacks, **FIT)
-    assert "depend on timing" in caplog.text
 
 
 def test_a_sampler_may_predict_on_another_loader(make_dataset):

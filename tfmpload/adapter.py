@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from tfmpload.batching.group import Group
-from tfmpload.cursor import Bookmark, DeliveryCounter
+from tfmpload.cursor import Cursor
 from tfmpload.order.plan import Plan
 from tfmpload.order.steered import SteeredPlan
+from tfmpload.passes import Bookmark
 from tfmpload.reader import Reader
 from tfmpload.samples.spec import Spec
+from tfmpload.sources.hooks import EpochHooks
+from tfmpload.status import Status
 from tfmpload.steering.params import Params
 
 
@@ -19,8 +23,9 @@ class Delivery(NamedTuple):
     """A group, and what a `DeliveryCounter` is to report for its batches."""
 
     group: Group
-    seek: int
+    number: int  # Of its pass.
     end: int  # The count after the group's last batch.
+    is_open: Callable[[], bool]  # False once a seek has ended the pass.
 
 
 class Port:
@@ -52,8 +57,12 @@ class Port:
         return self.is_sharded or not self._reader.options.is_rowwise
 
     @property
-    def has_epoch_hooks(self) -> bool:
-        return (hooks := self._reader.prefetcher.hooks) is not None and hooks.has_any
+    def hooks(self) -> EpochHooks | None:
+        return self._reader.prefetcher.hooks
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._reader.cursor
 
     @property
     def borrows_generators(self) -> bool:
@@ -107,34 +116,25 @@ class Port:
                 )
         self._reader.prefetcher.expect(spec, is_declared=True)
 
-    def has_begun_epoch_after(self, mark: Bookmark) -> bool:
-        """Whether the reader has run ahead of the mark into an epoch that it has not begun."""
-        leg = mark.leg
-        if not mark.is_current or leg.read <= mark.count:
-            return False
-        return not mark.batch_idx or leg.plan.epoch_of(leg.position(leg.read - 1)) > mark.epoch
-
     def start_workers(self) -> None:
         """They load nothing yet, because a restore may follow."""
         self._reader.start(loads=False)
 
-    def bookmark(self) -> Bookmark:
-        return self._reader.bookmark()
+    def status_at(self, mark: Bookmark) -> Status:
+        return self._reader.statuses.encode(mark.place)
 
-    @property
-    def counter(self) -> DeliveryCounter | None:
-        return self._reader.cursor.counter
-
-    def count_with(self, counter: DeliveryCounter) -> None:
-        self._reader.cursor.attach(counter)
+    def batches(self) -> Iterator[Any]:
+        """One epoch of the current pass."""
+        if (mark := self.cursor.begin_epoch()) is not None:
+            yield from map(Group.first, self._reader.one_epoch(mark))
 
     def deliveries(self, most: int) -> Iterator[Delivery]:
-        """One pass, in groups of up to so many batches. The status moves as the counter says."""
-        self._reader.cursor.rewind()
-        mark = self.bookmark()
-        for group in self._reader.one_pass(mark, most):
-            yield Delivery(group, mark.leg.seek, mark.count)
-            del group  # Its slot may be needed for the next one.
+        """The same, in groups of up to so many batches. The status moves as the counter says."""
+        if (mark := self.cursor.begin_epoch()) is not None:
+            is_open = functools.partial(self.cursor.is_open, mark.own)
+            for group in self._reader.one_epoch(mark, most):
+                yield Delivery(group, mark.own.number, mark.count, is_open)
+                del group  # Its slot may be needed for the next one.
 
     @property
     def _plan(self) -> Plan:

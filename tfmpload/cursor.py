@@ -1,245 +1,284 @@
-"""The one record of where the consumer is. Readers report only how many batches they have got."""
+"""The one record of where the consumer is, and the rules for where the next pass begins.
+
+docs/reference.md has those rules as a table. Several passes may be open at once. The loader's
+position is that of the one which has delivered last.
+"""
 
 from __future__ import annotations
 
-import logging
+import contextlib
+import dataclasses
+import itertools
 import threading
-import warnings
-from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
-from tfmpload.batching.bad_samples import BadSample
+from tfmpload.batching.bad_samples import BadSample, BadSampleLog
 from tfmpload.batching.group import Group
-from tfmpload.errors import SampleError
-from tfmpload.order.plan import Plan, Position
-from tfmpload.status import Place, Status
+from tfmpload.errors import StatusError
+from tfmpload.order.plan import Plan
+from tfmpload.passes import Bookmark, Consumer, Pass
+from tfmpload.status import Place
 
-logger = logging.getLogger("tfmpload")
-
-_ABANDONED_PASSES_ALLOWED = 1
-_MOST_ERRORS = 10_000
-_MOST_ERROR_BYTES = 256 << 20
 _MOST_EPOCHS = 1000  # No consumer lags so many epochs behind the loader's reader.
 
 
 class DeliveryCounter(Protocol):
     """Counts the batches that leave their groups outside of Python."""
 
-    def read(self, seek: int) -> int | None:
-        """The batches since this seek, if one has been delivered since the last `clear`."""
+    def read(self) -> tuple[int, int] | None:
+        """The number of the pass that has delivered last since `clear`, and its batches."""
 
     def clear(self) -> None: ...
 
-    def restart(self, seek: int) -> None:
-        """Ends the passes that were begun before this seek, also in the middle of a group."""
-
-
-class _Leg:
-    """The batches from one seek on. Each is known by how many come between the seek and it."""
-
-    def __init__(self, seek: int, place: Place) -> None:
-        self.seek, self.origin, self.plan = seek, place, place.plan
-        self.start = 0  # Where the next pass begins.
-        self.delivered = 0  # What the status says, unless a `DeliveryCounter` knows better.
-        self.read = 0  # Where the latest group ends.
-        self.abandoned_passes = 0
-        self.bad: dict[int, list[int]] = {}  # By epoch: for each bad sample, its batch.
-
-    def position(self, count: int) -> Position:
-        return self.plan.advance(self.origin.position, count)
-
-    def place(self, count: int) -> Place:
-        position = self.position(count)
-        epoch = self.plan.epoch_of(position)
-        earlier = self.origin.bad_samples * (epoch == self.plan.epoch_of(self.origin.position))
-        return Place(self.plan, position, earlier + bisect_left(self.bad.get(epoch, ()), count))
-
-
-class Bookmark:
-    """The place of one reader, or of a consumer that the loader's reader runs ahead of.
-
-    It begins where the loader's next pass does.
-    """
-
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-        self.leg = cursor.leg
-        self.count = self.leg.start
-
-    @property
-    def is_current(self) -> bool:
-        """False once anything else has set the loader's position."""
-        return self.leg is self._cursor.leg
-
-    @property
-    def position(self) -> Position:
-        return self.leg.position(self.count)
-
-    @property
-    def epoch(self) -> int:
-        return self.leg.plan.epoch_of(self.position)
-
-    @property
-    def batch_idx(self) -> int:
-        return self.leg.plan.batch_idx(self.position)
-
-    @property
-    def remaining(self) -> int | None:
-        """The batches from here to the end of the epoch, if that is known."""
-        return self.leg.plan.remaining(self.position)
-
-    def advance(self, batches: int) -> None:
-        self.count += batches
-
-    def status(self) -> Status:
-        return self._cursor.encode(self.leg.place(self.count))
-
-    def undo_look(self) -> None:
-        """`go_back`, after batches that were only looked at. A sampler is asked anew."""
-        plan, position, bad_samples = self.leg.place(self.count)
-        self.leg, self.count = self._cursor.seek(Place(*plan.unasked(position), bad_samples)), 0
-
-    def go_back(self) -> None:
-        """The loader's next pass will start here."""
-        self.leg, self.count = self._cursor.seek(self.leg.place(self.count)), 0
+    def end_passes(self) -> None:
+        """Ends all that have begun, also in the middle of a group."""
 
 
 class Cursor:
     """Any thread may call it. It loads nothing.
 
-    `on_move` is called after a seek and a rewind, with the number of batches that had been read
-    in a group and will now never be delivered.
+    `on_move` is called when another pass takes over, with the number of batches that had been read
+    in a group and not delivered.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        max_errors: int,
-        encode: Callable[[Place], Status],
-        on_move: Callable[[int], None],
-    ) -> None:
-        self.leg = _Leg(0, Place(plan, plan.start))
-        self.encode = encode
-        self.counter: DeliveryCounter | None = None
-        self.bad_samples = 0
-        self._errors: OrderedDict[tuple[Any, ...], BadSample] = OrderedDict()
-        self._error_bytes = 0
-        self._max_errors, self._on_move = max_errors, on_move
-        self._lock = threading.RLock()
-        self._has_warned = False
+    PASS_NUMBERS = 1 << 19
 
-    @property
-    def errors(self) -> list[SampleError]:
-        """The latest ones. A sample that is read again at the same place is listed once."""
-        with self._lock:
-            return [each.error for each in self._errors.values()]
+    def __init__(
+        self, plan: Plan, max_errors: int, on_move: Callable[[int], None], *, same_each_epoch: bool
+    ) -> None:
+        self.counter: DeliveryCounter | None = None
+        self.bad_samples = BadSampleLog()
+        self._max_errors, self._on_move = max_errors, on_move
+        self._same_each_epoch = same_each_epoch
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._open = weakref.WeakValueDictionary[int, Pass]()  # Those that no seek has ended.
+        self.is_halted = False
+        self.current = self._new_pass(Place(plan, plan.start), Consumer())
+
+    # Where the consumer is.
 
     def place(self) -> Place:
         with self._lock:
-            return self.leg.place(self._delivered())
+            return self._synced().place(self.current.consumed)
 
-    @property
-    def is_at_start(self) -> bool:
-        """Whether the next pass will begin with the batch after the last one delivered."""
+    def exact_place(self) -> Place:
+        """Raises StatusError if batches may be on their way to a consumer that doesn't count."""
         with self._lock:
-            return self._delivered() == self.leg.start
+            place, consumer = self.place(), self.current.consumer
+            is_uncertain = consumer.holder and consumer.taken is None and self.current.read
+        if is_uncertain and (consumer.is_open() or place.plan.batch_idx(place.position)):
+            raise StatusError(
+                f"The loader is read through {consumer.holder}, which holds batches that your loop "
+                "has not got yet. A resume from here would skip them. After prefetch, map or a "
+                "strategy, loop over dataset.trackable.follow(batches). To shuffle or batch, use "
+                "the arguments of make_dataset."
+            )
+        return place
 
-    def attach(self, counter: DeliveryCounter) -> None:
+    def is_open(self, own: Pass) -> bool:
+        return self._open.get(own.number) is own
+
+    def next_pass(self, *, repeats: bool) -> Bookmark:
+        """Where a pass would begin now. Nothing moves."""
         with self._lock:
-            counter.restart(self.leg.seek)
-            self.counter = counter
+            if self._synced().is_untouched:
+                return Bookmark(self.current)
+            return Bookmark(self._new_pass(self._next_place(repeats), Consumer()))
 
-    def seek(self, place: Place) -> _Leg:
+    # Beginning a pass.
+
+    def open(self, consumer: Consumer) -> bool:
+        """A new loop is about to read. False if it only serves a consumer that has a claim."""
         with self._lock:
-            undelivered = self.leg.read - self._delivered()
-            self.leg = leg = _Leg(self.leg.seek + 1, place)
-            if self.counter:
-                self.counter.restart(leg.seek)
-        self._on_move(max(undelivered, 0))
-        return leg
-
-    def rewind(self) -> None:
-        """A new iterator sets the status back to the start of its pass."""
-        with self._lock:
-            leg, delivered = self.leg, self._delivered()
-            undelivered, leg.delivered, leg.read = leg.read - delivered, leg.start, leg.start
-            if self.counter:
-                self.counter.clear()
-            # A look at the first batch is not what the warning is about.
-            leg.abandoned_passes += delivered > leg.start + 1
-        self._on_move(max(undelivered, 0))
-        if leg.abandoned_passes > _ABANDONED_PASSES_ALLOWED and leg.plan.varies_by_epoch:
-            self._warn_of_repeats(leg)
-
-    def hand_over(self, reader: Bookmark, group: Group, *, is_counted: bool) -> bool:
-        """Moves the reader past the group. False if a seek has come in between.
-
-        The status moves too, unless the group `is_counted` by the `DeliveryCounter`.
-        """
-        with self._lock:
-            if (leg := reader.leg) is not self.leg:
+            own = self._synced()
+            if own.consumer.has_claim and not own.read and not consumer.has_claim:
                 return False
-            if group.bad_samples:
-                self._tolerate(reader, group.bad_samples)
-            if self.counter and not is_counted:
-                self.counter.clear()
-            leg.read = reader.count = reader.count + len(group.shapes)
-            if not is_counted:
-                leg.delivered = reader.count
+            if own.is_untouched:
+                own.consumer = consumer
+            else:
+                self._go_on(consumer)
             return True
 
-    def end_epoch(self, reader: Bookmark) -> None:
-        """The reader has come to an epoch's end, so the next pass starts behind that."""
+    def return_to(self, own: Pass) -> None:
+        """Its loop reads on, after others may have had a turn."""
         with self._lock:
-            if reader.count > reader.leg.start:
-                reader.leg.start, reader.leg.abandoned_passes = reader.count, 0
+            if self._synced() is not own and self.is_open(own):
+                self._take_over(own)
 
-    def _delivered(self) -> int:
-        counted = self.counter.read(self.leg.seek) if self.counter else None
-        return self.leg.delivered if counted is None else counted
+    def begin_epoch(self) -> Bookmark | None:
+        """For a reader: the first of a pass, or the next under `repeat`. None if it is to end."""
+        with self._lock:
+            if self.is_halted:
+                return None
+            own, consumer = self._synced(), self.current.consumer
+            is_left = own.read > (own.epoch_end if consumer.repeats else 0)
+            # Not every loop announces itself: one in a tf.function does so only as it is traced.
+            if consumer.taken is None and not consumer.has_claim:
+                own = self._go_on(dataclasses.replace(consumer)) if is_left else own
+            elif is_left or not (consumer.has_claim or consumer.is_open()):
+                own = self._go_on(Consumer())
+            return Bookmark(own, own.epoch_end)
 
-    def _tolerate(self, reader: Bookmark, samples: Sequence[BadSample]) -> None:
-        leg, batch, epoch = reader.leg, reader.count, reader.epoch
-        room = max(self._max_errors - leg.place(batch).bad_samples, 0)
+    @contextlib.contextmanager
+    def aside(self, consumer: Consumer, *, is_look: bool) -> Iterator[None]:
+        """For a pass that moves the loader only by the whole epochs that it reads.
+
+        A look starts where the next pass would, and never moves it. Any other starts with an epoch,
+        and leaves the place of a loop alone that may go on.
+        """
+        with self._lock:
+            home, start = self._synced(), self._next_place(consumer.repeats or not is_look)
+            plan, position, _ = start
+            is_midway = bool(plan.batch_idx(position))
+            keeps_place = is_look or is_midway or home.consumer.repeats or home.consumer.has_claim
+            if not is_look and plan.is_endless:
+                start = Place(plan, plan.start)
+            elif not is_look and keeps_place:
+                start = home.evaluated_to or (_next_epoch(start) if is_midway else start)
+            own = self._take_over(self._new_pass(_unasked(start), consumer))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._synced()
+                if self._open.pop(own.number, None) is own:  # Otherwise a seek has come between.
+                    end = None if is_look or plan.is_endless else own.after_whole_epochs()
+                    if end is not None and keeps_place:
+                        home.evaluated_to, end = end, None
+                    self._take_over(home if end is None else self._new_pass(end, Consumer()))
+
+    # Setting the position.
+
+    def seek(self, place: Place) -> Bookmark:
+        """Ends all open passes. A consumer that reads on under `repeat` goes on from here."""
+        with self._lock:
+            old, consumer = self._synced(), self.current.consumer
+            if consumer.taken is not None:
+                consumer.taken = 0 if consumer.taken >= old.delivered else None
+            self._open.clear()
+            if self.counter:
+                self.counter.end_passes()
+            return Bookmark(self._take_over(self._new_pass(place, consumer)))
+
+    def restart(self, drain: Callable[[], object]) -> None:
+        """Takes back what has been read ahead of a consumer that counts. A sampler is asked anew.
+
+        `drain` reads the consumer's iterator to its end, as under `halted`.
+        """
+        with self.halted():
+            with self._lock:
+                old = self._synced()
+                count = old.consumed
+                old.restarted = count, self.seek(_unasked(old.place(count))).own
+                old.consumer.taken = 0
+            drain()
+
+    @contextlib.contextmanager
+    def halted(self) -> Iterator[None]:
+        """No epoch begins meanwhile, so a `repeat` ends."""
+        self.is_halted = True
+        try:
+            yield
+        finally:
+            self.is_halted = False
+
+    # Reading.
+
+    def hand_over(self, reader: Bookmark, group: Group, *, is_counted: bool) -> bool:
+        """Moves the reader past the group. False if its pass has been ended meanwhile.
+
+        The position moves too, unless the group `is_counted` by the `DeliveryCounter`.
+        """
+        with self._lock:
+            if not self.is_open(reader.own):
+                return False
+            own = reader.own
+            if group.bad_samples:
+                self._tolerate(reader, group)
+            if own is not self.current or not is_counted:
+                self._synced()
+                self._switch_to(own)
+            own.read = reader.count = reader.count + len(group.shapes)
+            if not is_counted:
+                own.delivered = reader.count
+            return True
+
+    def _synced(self) -> Pass:
+        """The current pass, after taking over what the counter knows."""
+        latest = self.counter.read() if self.counter else None
+        if latest is not None and (own := self._open.get(latest[0])) is not None:
+            self.current, own.delivered = own, max(own.delivered, latest[1])
+        return self.current
+
+    def _next_place(self, repeats: bool) -> Place:
+        last = self._last_pass()
+        if last is None:
+            return self.current.origin
+        plan, position, _ = place = last.place(last.consumed)
+        if plan.is_endless:
+            return last.origin if self._same_each_epoch else place
+        if not plan.batch_idx(position):
+            return _unasked(place) if last.read > last.consumed else place
+        goes_on = repeats and last.consumer.repeats and not self._same_each_epoch
+        return place if goes_on else _next_epoch(place)
+
+    def _last_pass(self) -> Pass | None:
+        return self.current.before if self.current.is_look else self.current
+
+    def _go_on(self, consumer: Consumer) -> Pass:
+        own = self._new_pass(self._next_place(consumer.repeats), consumer)
+        if (last := self._last_pass()) is not None:
+            own.before, last.before = last, None
+        return self._take_over(own)
+
+    def _new_pass(self, origin: Place, consumer: Consumer) -> Pass:
+        own = Pass(next(self._numbers) % self.PASS_NUMBERS, origin, consumer)
+        self._open[own.number] = own
+        return own
+
+    def _take_over(self, own: Pass) -> Pass:
+        old = self.current
+        undelivered, old.given_up = old.read - max(old.delivered, old.given_up), old.read
+        self._switch_to(own)
+        self._on_move(max(undelivered, 0))
+        return own
+
+    def _switch_to(self, own: Pass) -> None:
+        self.current = own
+        if self.counter:
+            self.counter.clear()
+
+    def _tolerate(self, reader: Bookmark, group: Group) -> None:
+        own, samples, epoch = reader.own, group.bad_samples, reader.epoch
+        room = max(self._max_errors - reader.place.bad_samples, 0)
         for sample in samples[:room]:
-            self._note(sample)
+            self.bad_samples.note(sample)
         if len(samples) > room:
             raise samples[room].too_many(self._max_errors, epoch)
-        batches = leg.bad.setdefault(epoch, [])
-        # If the batch has been read before, its samples count only once.
-        batches[bisect_left(batches, batch) : bisect_left(batches, batch + 1)] = [batch] * len(
-            samples
-        )
-        leg.bad.pop(epoch - _MOST_EPOCHS, None)
+        if not group.shapes:
+            self._check_empty(reader, samples, ends_epoch=group.ends_epoch)
+        own.bad.setdefault(epoch, []).extend([own.steps(reader.count)] * len(samples))
+        own.bad.pop(epoch - _MOST_EPOCHS, None)
+        if not group.shapes:
+            own.empty.append(reader.count)
 
-    def _note(self, sample: BadSample) -> None:
-        if sample.key in self._errors:
-            return
-        sample.error.__cause__ = None  # It would keep the local variables of `load` for ever.
-        self._errors[sample.key] = sample
-        self._error_bytes += sample.nbytes
-        self.bad_samples += 1
-        while len(self._errors) > _MOST_ERRORS or self._error_bytes > _MOST_ERROR_BYTES:
-            self._error_bytes -= self._errors.popitem(last=False)[1].nbytes
-        logger.warning("Going on without a bad sample: %s", sample.error)
+    def _check_empty(
+        self, reader: Bookmark, samples: Sequence[BadSample], *, ends_epoch: bool
+    ) -> None:
+        """A reader that goes on through the epochs must not look for a good sample for ever."""
+        in_a_row = reader.own.steps(reader.count) - reader.own.steps(reader.count - 1)
+        if (ends_epoch and in_a_row > reader.batch_idx) or in_a_row > self._max_errors:
+            raise samples[0].error.with_note(
+                "Every sample of the epoch is bad, so on_error='drop' leaves no batch."
+            )
 
-    def _warn_of_repeats(self, leg: _Leg) -> None:
-        if self._has_warned:
-            return
-        self._has_warned = True
-        if leg.plan.is_endless:
-            text = (
-                "Each new pass over an endless loader starts where the first did, and so repeats "
-                "its samples. Keep one iterator, as one fit with steps_per_epoch does, or call "
-                "loader.set_status(loader.get_status()) after each pass."
-            )
-        else:
-            text = (
-                f"Epoch {leg.plan.epoch_of(leg.position(leg.start))} keeps being left unfinished, "
-                "as by dataset.take(n) or break, so every pass repeats the same samples. For "
-                "shorter epochs, use dataset.repeat() with steps_per_epoch, or call skip_epoch() "
-                "after each pass."
-            )
-        warnings.warn(text, stacklevel=4)
+
+def _next_epoch(place: Place) -> Place:
+    return Place(place.plan, place.plan.next_epoch(place.position))
+
+
+def _unasked(place: Place) -> Place:
+    return Place(*place.plan.unasked(place.position), place.bad_samples)

@@ -8,11 +8,10 @@ from typing import Any, Literal
 
 from tfmpload import checks, options
 from tfmpload.adapter import Port
-from tfmpload.batching.group import Group
-from tfmpload.cursor import Bookmark
 from tfmpload.errors import SampleError
 from tfmpload.order.sampler import OwnOrder, Sampler
 from tfmpload.order.sized import SizedPlan
+from tfmpload.passes import Bookmark, Consumer
 from tfmpload.stats import worker_figures
 from tfmpload.status import Place, Status
 from tfmpload.steering.params import as_text
@@ -106,7 +105,7 @@ class Loader(checks.Settled):
         )
         self._cursor = self._reader.cursor
         self._own_mark: Bookmark | None = None  # That of `get_batch`.
-        self._begins_pass = True
+        self._begins_epoch = True
         weakref.finalize(self, self._reader.close).atexit = False
         checks.settle(self)
 
@@ -147,23 +146,26 @@ class Loader(checks.Settled):
         return f"<Loader: {size}; at epoch {self.epoch}, batch {self.batch_idx}; {workers}>"
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of the epoch. `skip_epoch` and `set_status` end an iterator that has begun."""
-        self._cursor.rewind()
+        """The next epoch, or the rest of a restored one. `skip_epoch` and `set_status` end it."""
+        self._cursor.open(Consumer())
         return self._one_pass()
 
     def get_batch(self) -> Any:
         """The next batch, on through the epochs without end."""
+        cursor = self._cursor
         while True:
-            if (mark := self._own_mark) is None or not mark.is_current:
-                mark = self._own_mark = self._reader.bookmark()
-                self._begins_pass = True
-            if self._begins_pass:
-                self._reader.take_up_params(mark)
+            if (mark := self._own_mark) is None or not cursor.is_open(mark.own):
+                cursor.open(Consumer(repeats=True))
+                mark = self._own_mark = Bookmark(cursor.current)
+                self._begins_epoch = True
+            if self._begins_epoch:
+                self._reader.begin_epoch(mark)
             if (group := self._reader.read(mark)) is not None:
-                self._begins_pass = group.ends_epoch
+                self._begins_epoch = group.ends_epoch
                 if group.ends_epoch:
-                    self._cursor.end_epoch(mark)
-                return group.first()
+                    mark.own.epoch_end = mark.count
+                if group.shapes:
+                    return group.first()
 
     @property
     def epoch(self) -> int:
@@ -186,12 +188,13 @@ class Loader(checks.Settled):
     @property
     def data_ids(self) -> list[int]:
         """This epoch's order over all shards, as indices into the source."""
-        return self.get_status(ids=True)["data_ids"]  # type: ignore[no-any-return]
+        status = self._reader.statuses.encode(self._cursor.place(), ids=True)
+        return status["data_ids"]  # type: ignore[no-any-return]
 
     @property
     def errors(self) -> list[SampleError]:
         """The errors of the samples that have been replaced or dropped: the latest 10,000."""
-        return self._cursor.errors
+        return self._cursor.bad_samples.errors
 
     def skip_epoch(self) -> None:
         """Goes to the start of the next epoch."""
@@ -199,22 +202,25 @@ class Loader(checks.Settled):
         self._cursor.seek(Place(plan, plan.next_epoch(position)))
 
     def set_params(self, params: Mapping[str, Any]) -> None:
-        """JSON values for `load`, as `sample_info().params`, from the next pass on."""
-        text, (plan, position, _) = as_text(params), self._cursor.place()
-        if (
-            plan.is_endless
-            and self._cursor.leg.read
-            and text != self._reader.params.at(plan, position)
-        ):
-            self._reader.notices.say(
-                "set_params holds from the next pass on, and a pass over an endless loader has no "
-                "end, also in fit. To have passes, use Mix([source], length=...)."
-            )
+        """JSON values for `load`, as `sample_info().params`, from the next epoch on.
+
+        On an endless loader they hold from the next batch on.
+        """
+        text, (plan, position, _) = as_text(params), (place := self._cursor.place())
+        own, are_new = self._cursor.current, text != self._reader.params.at(plan, position)
         self._reader.params.set(text)
+        if plan.is_endless and are_new and own.read:
+            if own.consumer.holder is None and own.read > own.delivered:
+                self._cursor.seek(place)  # TensorFlow has the rest of a group.
+            elif own.consumer.holder and own.consumer.is_open() and not own.consumer.is_training:
+                self._reader.notices.say(
+                    f"The batches that {own.consumer.holder} holds keep the earlier params, so the "
+                    "step at which set_params takes effect depends on timing."
+                )
 
     def get_status(self, ids: bool = False) -> Status:
         """The consumer's position, as a small dict for `json.dumps`. `ids` adds `data_ids`."""
-        return self._reader.statuses.encode(self._cursor.place(), ids=ids)
+        return self._reader.statuses.encode(self._cursor.exact_place(), ids=ids)
 
     def set_status(self, status: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from a status. One that doesn't fit raises `StatusError`, and changes nothing.
@@ -235,7 +241,7 @@ class Loader(checks.Settled):
         """Throughput and waiting since the first read, and the buffer and workers right now."""
         reader = self._reader
         workers = worker_figures(reader.prefetcher, reader.workers.threads)
-        return {**reader.meter.figures(), **workers, "bad_samples": self._cursor.bad_samples}
+        return {**reader.meter.figures(), **workers, "bad_samples": self._cursor.bad_samples.count}
 
     def start(self) -> Loader:
         """Starts the workers and has them load ahead, as the first read would."""
@@ -260,7 +266,7 @@ class Loader(checks.Settled):
 
     def _one_pass(self) -> Iterator[Any]:
         """As a method, this keeps the loader alive for as long as the iterator."""
-        yield from map(Group.first, self._reader.one_pass(self._reader.bookmark()))
+        yield from port_of(self).batches()
 
 
 def port_of(loader: Loader) -> Port:

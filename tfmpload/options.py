@@ -146,13 +146,14 @@ def reader_for(
 ) -> Reader:
     source, pack = loading.source, collate if isinstance(collate, Pack) else None
     checks.settle(collate)
+    repeats = order.same_each_epoch
     if pack is not None or isinstance(source, (Stream, Mix)):
         flow = flow_of(source, pack, **order._asdict())
         if adopts_seed and flow.streams and flow.hosts_of_a_batch > 1:
             flow = dataclasses.replace(flow, seed=0)  # All hosts must read the same items.
         plan, prefetcher = assembled(flow, pack, loading, policy, workers)
         codec = FlowCodec(flow, adopts_seed=adopts_seed)
-        return Reader(plan, prefetcher, loading, policy, workers, codec)
+        return Reader(plan, prefetcher, loading, policy, workers, codec, same_each_epoch=repeats)
     sized = _sized_plan(len(source), order, loading)
     is_whole = loading.load_batches or loading.items_are_batches
     needs_batch_size = order.sampler.depends_on_batch_size or is_whole
@@ -160,7 +161,7 @@ def reader_for(
     sized_codec = kind(source, adopts_seed=adopts_seed, needs_batch_size=needs_batch_size)
     job = BatchJob(dataclasses.replace(loading, source=loading.to_read(source)), policy)
     batches = Prefetcher(job, workers, order.batch_size)
-    return Reader(sized, batches, loading, policy, workers, sized_codec)
+    return Reader(sized, batches, loading, policy, workers, sized_codec, same_each_epoch=repeats)
 
 
 def _sized_plan(length: int, order: Arrangement, loading: LoadOptions) -> SizedPlan | SteeredPlan:

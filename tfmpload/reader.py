@@ -8,10 +8,11 @@ from typing import Any
 from tfmpload.batching.group import Group
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.prefetch import Prefetcher
-from tfmpload.cursor import Bookmark, Cursor
+from tfmpload.cursor import Cursor
 from tfmpload.errors import Error
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.order.plan import Plan, Position
+from tfmpload.order.plan import Plan
+from tfmpload.passes import Bookmark
 from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
 from tfmpload.stats import Meter
@@ -33,49 +34,48 @@ class Reader:
         policy: ErrorPolicy,
         workers: WorkerOptions,
         codec: StatusCodec | FlowCodec,
+        *,
+        same_each_epoch: bool = False,
     ) -> None:
         self.options, self.policy, self.workers = options, policy, workers
         self.prefetcher, self.params = prefetcher, Params()
-        self.statuses = Statuses(codec, self.params, prefetcher.checker)
+        self.statuses = Statuses(codec, self.params, prefetcher.checker, prefetcher.hooks)
 
         def on_move(undelivered: int) -> None:
             # How far a group has run ahead is a matter of timing, and must decide nothing.
             prefetcher.checker.count(-undelivered * plan.batch_size)
             prefetcher.executor.nudge()
 
-        self.cursor = Cursor(plan, policy.max_errors, self.statuses.encode, on_move)
+        self.cursor = Cursor(plan, policy.max_errors, on_move, same_each_epoch=same_each_epoch)
         self.meter, self.notices = Meter(), Notices()
         self._closings = 0
 
     @property
     def plan(self) -> Plan:
-        return self.cursor.leg.plan
+        return self.cursor.current.plan
 
-    def bookmark(self) -> Bookmark:
-        return Bookmark(self.cursor)
-
-    def one_pass(self, mark: Bookmark, most: int | None = None) -> Iterator[Group]:
+    def one_epoch(self, mark: Bookmark, most: int | None = None) -> Iterator[Group]:
         """The rest of the mark's epoch. A seek ends it. `most` is as for `read`."""
         closings = self._closings
-        self.prefetcher.begin_pass()
-        self.take_up_params(mark)
+        self.begin_epoch(mark)
         # After a restore, a look at the first batch may be a look at the epoch's last. So the
         # epoch then ends only when the reader comes back for more.
         may_be_a_look = mark.batch_idx > 0
         while (group := self.read(mark, most, closings)) is not None:
-            if group.ends_epoch:
-                if not may_be_a_look:
-                    self.cursor.end_epoch(mark)
+            if group.ends_epoch and not may_be_a_look:
+                mark.own.epoch_end = mark.count
+            if group.shapes:
                 yield group
-                self.cursor.end_epoch(mark)
+            if group.ends_epoch:
+                mark.own.epoch_end = mark.count
                 return
-            yield group
             del group  # Its slot may be needed for the next one.
             may_be_a_look = False
 
-    def take_up_params(self, mark: Bookmark) -> None:
-        """For the pass that begins at the mark."""
-        self.prefetcher.use_params(self.params.begin_pass(mark.leg.plan, mark.position))
+    def begin_epoch(self, mark: Bookmark) -> None:
+        """Has the batches from the mark on come from the code and the params as they are now."""
+        self.prefetcher.begin_pass()
+        self.prefetcher.use_params(self.params.begin_pass(mark.own.plan, mark.position))
 
     def read(
         self, mark: Bookmark, most: int | None = None, closings: int | None = None
@@ -83,16 +83,20 @@ class Reader:
         """The batch at the mark, which moves on. None if a seek has come in between.
 
         With `most`, so many batches may come at once, and the cursor's counter sees them delivered.
+        The group is empty if `on_error` has dropped all of its samples.
         """
-        closings = self._closings if closings is None else closings
+        closings, plan = self._closings if closings is None else closings, mark.own.plan
 
         def is_stale() -> bool:
             if closings != self._closings:
                 raise Error("The loader was closed while this iterator was open.")
-            return not mark.is_current
+            return not self.cursor.is_open(mark.own)
 
+        position = mark.position
+        if plan.is_endless:  # It has no next epoch for new params to wait for.
+            self.prefetcher.use_params(self.params.of_next_pass(plan, position))
         with self.meter:
-            group = self.prefetcher.take(mark.leg.plan, mark.position, is_stale, most)
+            group = self.prefetcher.take(plan, position, is_stale, most)
         if group is None or not self.cursor.hand_over(mark, group, is_counted=most is not None):
             return None
         self.meter.count(len(group.shapes), group.samples)
@@ -100,8 +104,9 @@ class Reader:
 
     def start(self, *, loads: bool = True) -> None:
         """Starts the workers, and has them load from where the next pass begins."""
-        if self.prefetcher.executor.buffer is None or self.cursor.is_at_start:
-            self.prefetcher.start(self.plan, self._ahead_of_a_pass(), loads=loads)
+        if self._is_between_passes():
+            mark = self._ahead_of_a_pass()
+            self.prefetcher.start(mark.own.plan, mark.position, loads=loads)
 
     def close(self) -> None:
         self._closings += 1
@@ -112,24 +117,27 @@ class Reader:
 
         As under Keras, a size is None if it differs in a `PyDataset`'s batch 0 or 1.
         """
-        position = self._ahead_of_a_pass()
-        spec = self.prefetcher.first_spec(self.plan, position)
+        mark = self._ahead_of_a_pass()
+        plan, position = mark.own.plan, mark.position
+        spec = self.prefetcher.first_spec(plan, position)
         if isinstance(self.prefetcher, Packing) or not self.prefetcher.hooks:
             return spec
-        first_index = self.plan.example(position).indices[0]
+        first_index = plan.example(position).indices[0]
         for index in range(min(2, len(self.options.source))):
-            if index != first_index and (
-                other := self.prefetcher.shapes_of(self.plan, position, index)
-            ):
+            if index != first_index and (other := self.prefetcher.shapes_of(plan, position, index)):
                 spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
         return spec
 
-    def _ahead_of_a_pass(self) -> Position:
+    def _is_between_passes(self) -> bool:
+        own = self.cursor.current
+        return self.prefetcher.executor.buffer is None or own.read == own.epoch_end
+
+    def _ahead_of_a_pass(self) -> Bookmark:
         """Where the next pass begins. What is loaded for it early has its params."""
-        position = self.bookmark().position
-        if self.prefetcher.executor.buffer is None or not self.cursor.leg.read:
-            self.prefetcher.use_params(self.params.of_next_pass(self.plan, position))
-        return position
+        mark = self.cursor.next_pass(repeats=True)
+        if self.prefetcher.executor.buffer is None or self.cursor.current.is_untouched:
+            self.prefetcher.use_params(self.params.of_next_pass(mark.own.plan, mark.position))
+        return mark
 
 
 def _common_sizes(shape: Any, other: Any) -> Any:

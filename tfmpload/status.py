@@ -25,7 +25,7 @@ FLOW_FORMAT = 3  # That of a stream, a `Mix` or `Pack`.
 
 MOST_SEED_BITS = 8192
 MOST_EPOCHS = 10**12
-_MOST_REPLAYED_EPOCHS = 10**6
+MOST_REPLAYED_EPOCHS = 10**6
 
 Status = dict[str, Any]
 
@@ -60,7 +60,7 @@ class StatusCodec:
 
     def __init__(self, source: Any, *, adopts_seed: bool, needs_batch_size: bool) -> None:
         # A restore runs the epoch hooks of a PyDataset once for each earlier epoch.
-        self._most_epochs = _MOST_REPLAYED_EPOCHS if EpochHooks.of(source) else MOST_EPOCHS
+        self._most_epochs = MOST_REPLAYED_EPOCHS if EpochHooks.of(source) else MOST_EPOCHS
         self._source = source
         self._content = content_digest(source)  # Now, before a hook or a cache changes the source.
         self._notices = Notices()

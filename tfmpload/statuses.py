@@ -11,7 +11,8 @@ import numpy as np
 from tfmpload.batching.checker import Checker
 from tfmpload.samples.draws import NO_PARAMS
 from tfmpload.samples.precedents import Precedents
-from tfmpload.status import Place, Status, StatusCodec, damaged
+from tfmpload.sources.hooks import EpochHooks
+from tfmpload.status import MOST_REPLAYED_EPOCHS, Place, Status, StatusCodec, count_in, damaged
 from tfmpload.steering.params import Params, as_text
 from tfmpload.streams.status import FlowCodec
 
@@ -19,8 +20,14 @@ from tfmpload.streams.status import FlowCodec
 class Statuses:
     """Its keys are left out where they have nothing to say."""
 
-    def __init__(self, codec: StatusCodec | FlowCodec, params: Params, checker: Checker) -> None:
-        self._codec, self._params, self._checker = codec, params, checker
+    def __init__(
+        self,
+        codec: StatusCodec | FlowCodec,
+        params: Params,
+        checker: Checker,
+        hooks: EpochHooks | None,
+    ) -> None:
+        self._codec, self._params, self._checker, self._hooks = codec, params, checker, hooks
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
         status, (plan, position, _) = self._codec.encode(place, ids=ids), place
@@ -28,6 +35,8 @@ class Statuses:
             status["params"] = json.loads(current)
         if (latest := self._params.latest) != current:
             status["next_params"] = json.loads(latest)
+        if self._hooks is not None and self._hooks.calls is not None:
+            status["hook_calls"] = self._hooks.calls
         precedents = self._checker.precedents if self._checker.declared is None else {}
         if precedents and (status["epoch"] or status["batch_idx"]):
             status["forms"] = {
@@ -41,6 +50,9 @@ class Statuses:
         own = status if isinstance(status, Mapping) else status[0]  # One for each host.
         params = _params(own, "params", NO_PARAMS)
         latest, precedents = _params(own, "next_params", params), _precedents(own)
+        if self._hooks is not None:
+            is_stated, most = "hook_calls" in own, 2 * MOST_REPLAYED_EPOCHS
+            self._hooks.calls = count_in(own, "hook_calls", 1, most) if is_stated else None
         if own.get("format", 1) > 1:  # Others say nothing of them.
             self._params.restore(params, latest)
         if self._checker.first is None and self._checker.declared is None:

@@ -1,17 +1,22 @@
-"""What `on_error` makes of the bad samples in one chunk."""
+"""What `on_error` makes of the bad samples in one chunk, and the log of those it passed over."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from tfmpload.errors import Error, SampleError
 from tfmpload.executor.failure import Failure, short_repr
 from tfmpload.executor.protocol import ALL_ROWS
 from tfmpload.order.plan import Identity, Plan, Span
+from tfmpload.script.notices import logger
 from tfmpload.sources.columns import is_plain, unwrapped
 
 _MOST_STAND_INS = 20
+_MOST_ERRORS = 10_000
+_MOST_ERROR_BYTES = 256 << 20
 _UNDECIDED = (
     "As many samples so far are like this one as like the others, so on_error can't tell which "
     "are the bad ones. Pass output_signature, or raise an exception in load() for a bad sample."
@@ -34,6 +39,33 @@ class BadSample(NamedTuple):
             f"That is more than max_errors={max_errors} bad samples in epoch "
             f"{epoch}. The earlier ones are in loader.errors."
         )
+
+
+class BadSampleLog:
+    """Keeps the latest errors. A sample that is read again at the same place is listed once."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._samples: OrderedDict[tuple[Any, ...], BadSample] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.RLock()
+
+    @property
+    def errors(self) -> list[SampleError]:
+        with self._lock:
+            return [each.error for each in self._samples.values()]
+
+    def note(self, sample: BadSample) -> None:
+        with self._lock:
+            if sample.key in self._samples:
+                return
+            sample.error.__cause__ = None  # It would keep the local variables of `load` for ever.
+            self._samples[sample.key] = sample
+            self._bytes += sample.nbytes
+            self.count += 1
+            while len(self._samples) > _MOST_ERRORS or self._bytes > _MOST_ERROR_BYTES:
+                self._bytes -= self._samples.popitem(last=False)[1].nbytes
+        logger.warning("Going on without a bad sample: %s", sample.error)
 
 
 class Fatal(NamedTuple):

@@ -11,6 +11,8 @@ import keras
 from tfmpload.errors import Error
 from tfmpload.keras import backends, internals
 from tfmpload.loader import Loader, port_of
+from tfmpload.passes import Consumer
+from tfmpload.tf import keras_passes
 from tfmpload.tf.uncapped import lift_cap
 
 
@@ -22,7 +24,8 @@ def for_keras(loader: Loader) -> KerasData:
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"for_keras takes a tfmpload.Loader, not {loader!r:.80}.")
-    internals.adapt_with(_adapter_for, _reset)
+    internals.adapt_with(_adapter_for)
+    keras_passes.watch()
     if (port := port_of(loader)).steps is None:
         lift_cap(port)
     return KerasData(loader)
@@ -43,27 +46,26 @@ class _Adapter(internals.DataAdapter):  # type: ignore[misc]
     batch_size = has_partial_batch = partial_batch_size = None
 
     def __init__(self, data: KerasData, class_weight: Any, *, repeats: bool) -> None:
-        self._dataset, self._class_weight, self._repeats = data, class_weight, repeats
+        self._dataset, self._class_weight, self.repeats = data, class_weight, repeats
         self._port = port_of(data.loader)
-        self.start: Any = self._port.bookmark()  # Until the model has been built.
-        self.has_read = False
 
     @property
     def num_batches(self) -> int | None:
         steps = self._port.steps
-        return None if self._repeats or steps in (None, math.inf) else int(steps or 0)
+        return None if self.repeats or steps in (None, math.inf) else int(steps or 0)
 
     @property
     def builtin_prefetch(self) -> bool:
         """Without, Keras 3.12 on JAX would begin the loader's next epoch ahead of the callbacks."""
-        return self._repeats
+        return self.repeats
 
     def get_numpy_iterator(self) -> Iterator[Any]:
-        self.has_read = True
+        cursor = self._port.cursor
+        cursor.open(Consumer(repeats=self.repeats))
         while True:
-            mark = self._port.bookmark()
-            yield from map(self._weighted, self._dataset.loader)
-            if not self._repeats or not mark.is_current:
+            own = cursor.current
+            yield from map(self._weighted, self._port.batches())
+            if not self.repeats or cursor.is_halted or not cursor.is_open(own):
                 return
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
@@ -99,12 +101,3 @@ def _adapter_for(original: Callable[..., Any], x: Any, *arguments: Any, **option
     if x.dataset is None:
         return _Adapter(x, options["class_weight"], repeats=repeats)
     return original(x.dataset.repeat() if repeats else x.dataset, **{**options, "shuffle": False})
-
-
-def _reset(original: Callable[[Any], None], epochs: Any) -> None:
-    """Keras has built the model, and may have read a short epoch to its end for that."""
-    original(epochs)
-    if isinstance(adapter := epochs.data_adapter, _Adapter) and adapter.start is not None:
-        if adapter.has_read and adapter.start.is_current:
-            adapter.start.undo_look()
-        adapter.start = None

@@ -16,7 +16,7 @@ from typing import Any
 import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
-from keras.src.trainers import data_adapters, epoch_iterator
+from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
 
 from tfmpload import effects
@@ -171,16 +171,14 @@ class Fit:
         vars(model)["_get_metrics_result_or_logs"] = once
 
 
-def adapt_with(adapter_for: Callable[..., Any], reset: Callable[..., None]) -> None:
-    """Wraps Keras's choice of an adapter for its data, and its reset after a look at that data.
+def adapt_with(adapter_for: Callable[..., Any]) -> None:
+    """Wraps Keras's choice of an adapter for its data.
 
     It takes no plain iterable, applies no `class_weight` to an adapter that it is given, and copies
     and reorders the batches of a `PyDataset`.
     """
-    owners = (data_adapters, "get_data_adapter"), (epoch_iterator.EpochIterator, "reset")
-    for (owner, name), wrapper in zip(owners, (adapter_for, reset), strict=True):
-        if not effects.wrap(owner, name, wrapper):
-            raise Error(f"Keras {keras.__version__} has no {name}. Upgrade tfmpload.")
+    if not effects.wrap(data_adapters, "get_data_adapter", adapter_for):
+        raise Error(f"Keras {keras.__version__} has no get_data_adapter. Upgrade tfmpload.")
 
 
 def is_training_data() -> bool:

@@ -45,7 +45,6 @@ class Plan(ABC):
     batch_size: int
     start: Position
     steps: int | None = None  # The batches in an epoch.
-    varies_by_epoch = True  # Whether each epoch has an order of its own.
     has_only_full_batches = False
     is_sharded = False
     is_endless = False  # Whether a pass goes on for ever.

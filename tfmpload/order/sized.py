@@ -11,7 +11,7 @@ import numpy as np
 
 from tfmpload.order.permutation import Indices, derive_key
 from tfmpload.order.plan import Plan, Position, Span
-from tfmpload.order.sampler import EpochOrder, InOrder, Sampler
+from tfmpload.order.sampler import EpochOrder, Sampler
 from tfmpload.order.shares import rows_of_shard
 
 ENDLESS = 2**53  # The length of a source that has `[i]` and no end. JSON tools keep it intact.
@@ -51,7 +51,6 @@ class SizedPlan(Plan):
         self.order = order
         self.given = given
         self.seed, self.batch_size, self.start = order.seed, order.batch_size, _At(0, 0)
-        self.varies_by_epoch = not isinstance(order.sampler, InOrder) and not order.same_each_epoch
         self.has_only_full_batches, self.is_sharded = order.drop_remainder, order.shard_count > 1
         self.is_endless = order.length == ENDLESS
         self._stride = order.global_batch_size
@@ -172,7 +171,11 @@ class SizedPlan(Plan):
             known = {near: known[near] for near in (epoch - 1, epoch + 1) if near in known}
             known[epoch] = self._ahead.take(epoch) or self._worked_out(epoch)
             self._epoch_orders = known
-            if self.order.sampler.is_slow and self.varies_by_epoch and epoch + 1 not in known:
+            if (
+                self.order.sampler.is_slow
+                and not self.order.same_each_epoch
+                and epoch + 1 not in known
+            ):
                 self._ahead.begin(epoch + 1, self._worked_out)
         return known[epoch]
 

@@ -55,7 +55,7 @@ class SteeredPlan(Plan):
     ) -> None:
         self.order, self.draw, self.given = order, draw, given
         self.seed, self.batch_size = order.seed, order.batch_size
-        self.varies_by_epoch, self.is_sharded = not order.same_each_epoch, order.shard_count > 1
+        self.is_sharded = order.shard_count > 1
         self.has_only_full_batches = order.drop_remainder
         self._first, self._starts = epoch, [step]  # The step at which each epoch starts.
         self._epochs: dict[int, _Epoch] = {}

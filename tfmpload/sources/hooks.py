@@ -22,10 +22,16 @@ _HANDLES = ("_io", "_thread", "h5py", "keras", "logging", "sqlite3", "tensorflow
 
 
 class EpochHooks:
-    """The calls are numbered: `2 * epoch` begins an epoch, and the next number ends it."""
+    """The calls are numbered: `2 * epoch` begins an epoch, and the next number ends it.
+
+    Under `steps_per_epoch` they follow the epochs of `fit`, and no longer the loader's. `calls`
+    then says how many are due.
+    """
 
     def __init__(self, source: Batches) -> None:
         self.version = 0  # Goes up whenever the source may have changed.
+        self.calls: int | None = None
+        self.follows_fit = False  # For now: only `fit` ends an epoch.
         self._source = source
         self._length = len(source)
         self._done = 0
@@ -42,7 +48,9 @@ class EpochHooks:
         return any(map(self._source.hook, _NAMES))
 
     def begin(self, seed: int, epoch: int) -> None:
-        self._reach(seed, 2 * epoch + 1)
+        if self.calls is not None or self.follows_fit:
+            self.calls = (2 * epoch if self.calls is None else self.calls) | 1
+        self._reach(seed, self.calls or 2 * epoch + 1)
         if len(self._source) != self._length:
             raise Error(
                 f"The PyDataset had {self._length} batches, and has {len(self._source)} in epoch "
@@ -50,7 +58,9 @@ class EpochHooks:
             )
 
     def end(self, seed: int, epoch: int) -> None:
-        self._reach(seed, 2 * epoch + 2)
+        if not self.follows_fit:
+            self.calls = self.calls and (self.calls + 1) // 2 * 2
+            self._reach(seed, self.calls or 2 * epoch + 2)
 
     def _reach(self, seed: int, calls: int) -> None:
         last = self._last_run

@@ -45,7 +45,7 @@ class Params:
 
     def at(self, plan: Plan, position: Position) -> str:
         """Those of the batch at this position."""
-        if not is_midway(plan, position):
+        if not is_midway(plan, position) or (plan.is_endless and not self.is_resuming):
             return self.latest
         epoch, since = plan.epoch_of(position), self._since
         return since[max((first for first in since if first <= epoch), default=min(since))]

@@ -48,7 +48,6 @@ class PackedPlan(TrailPlan):
         self.bundles = FlowPlan(in_bundles, leaves_blanks=True)
         self.seed, self.batch_size = flow.seed, flow.batch_size
         self.is_endless, self.is_sharded = flow.is_endless, flow.shard_count > 1
-        self.varies_by_epoch = self.bundles.varies_by_epoch
         self.has_only_full_batches = flow.drop_remainder or flow.is_endless
         self.start = self.begin(0, 0, 0, Packed(self.bundles.start))
 

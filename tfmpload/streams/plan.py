@@ -52,8 +52,6 @@ class FlowPlan(TrailPlan):
         self.planned: dict[int, Batch] = {}
         self.seed, self.batch_size = flow.seed, flow.batch_size
         self.is_endless, self.is_sharded = flow.is_endless, flow.shard_count > 1
-        self.varies_by_epoch = flow.is_endless or flow.carries_on or flow.is_shuffled
-        self.varies_by_epoch &= not flow.same_each_epoch
         self.has_only_full_batches = flow.drop_remainder
         self.stride = flow.batch_size * flow.hosts_of_a_batch
         self.length = flow.length  # The items that an epoch delivers.

@@ -9,11 +9,12 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from tfmpload.adapter import Delivery
 from tfmpload.batching.layout import MOST_BATCHES
 from tfmpload.samples.arrays import Array, aligned_empty
 from tfmpload.tf.variables import host_variables
 
-_COUNT_BITS = 44  # Of a stamp. The bits above them tell one seek from the next.
+_COUNT_BITS = 44  # Of a stamp. The bits above them hold the number of the pass.
 _NONE = -1
 
 
@@ -22,35 +23,31 @@ class StampCounter:
 
     def __init__(self) -> None:
         [self._latest] = host_variables(tf.int64, _NONE)
-        self._current = 0, _flags(True)  # A seek and its flags, replaced in one step.
+        self._flags = _flags(True)
 
-    def read(self, seek: int) -> int | None:
+    def read(self) -> tuple[int, int] | None:
         with tf.init_scope():
-            count = int(self._latest.numpy()) - _base(seek)
-        return count if 0 <= count < 1 << _COUNT_BITS else None
+            stamp = int(self._latest.numpy())
+        return None if stamp == _NONE else divmod(stamp, 1 << _COUNT_BITS)
 
     def clear(self) -> None:
         with tf.init_scope():
             self._latest.assign(_NONE, read_value=False)
 
-    def restart(self, seek: int) -> None:
-        self._current[1][:] = False
-        self._current = seek, _flags(True)
-        self.clear()
+    def end_passes(self) -> None:
+        flags, self._flags = self._flags, _flags(True)
+        flags[:] = False
 
-    def labels(self, seek: int, counts: range) -> tuple[Array, Array]:
+    def labels(self, delivery: Delivery, counts: range) -> tuple[Array, Array]:
         """The stamps and flags for the batches after which so many have been delivered."""
-        current, flags = self._current
-        stamps = np.arange(counts.start, counts.stop, dtype=np.int64) + _base(seek)
-        return stamps, (flags if seek == current else _flags(False))[: len(counts)]
+        flags = self._flags  # Taken first: a seek ends its passes before it clears their flags.
+        stamps = np.arange(counts.start, counts.stop, dtype=np.int64)
+        stamps += delivery.number << _COUNT_BITS
+        return stamps, (flags if delivery.is_open() else _flags(False))[: len(counts)]
 
     def record(self, stamp: tf.Tensor) -> None:
         """Adds the write of a stamp to the function that is being traced."""
         tf.raw_ops.AssignVariableOp(resource=self._latest.handle, value=stamp)
-
-
-def _base(seek: int) -> int:
-    return seek % (1 << 63 - _COUNT_BITS) << _COUNT_BITS
 
 
 def _flags(value: bool) -> Array:

@@ -50,7 +50,7 @@ class Crossing:
             counts = range(before + start + 1, before + stop + 1)
             tables = [table[start:stop] for table in group.tables]
             arrays = self._arrays(tables, group.shapes[start:stop])
-            yield *self._counter.labels(delivery.seek, counts), *arrays
+            yield *self._counter.labels(delivery, counts), *arrays
             start = stop
 
     def dataset(self, generator: Callable[[], Iterator[Element]]) -> tf.data.Dataset:

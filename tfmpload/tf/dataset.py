@@ -17,7 +17,7 @@ from tfmpload.order.sampler import OwnOrder, Sampler
 from tfmpload.samples.mismatch import is_alike
 from tfmpload.samples.spec import Spec
 from tfmpload.streams.pack import Pack
-from tfmpload.tf import garbage, interrupt, signature, uncapped
+from tfmpload.tf import garbage, interrupt, iterators, keras_passes, signature, uncapped
 from tfmpload.tf.counter import StampCounter
 from tfmpload.tf.crossing import Crossing, Element
 from tfmpload.tf.passes import Pass
@@ -67,6 +67,8 @@ def make_dataset(
     loader = _loader(source, options)
     interrupt.watch()
     garbage.watch()
+    iterators.watch()
+    keras_passes.watch()
     try:
         return _dataset(loader, output_signature)
     except BaseException:
@@ -103,12 +105,13 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     dataset = _batches(loader, spec)
     if port.steps is None:
         uncapped.lift_cap(port)
+    elif port.steps == math.inf:
+        dataset = dataset.repeat()  # It goes on after a seek, as `set_params` may make one.
     else:
         # Keras needs a known length, or a short first epoch caps all later ones. This reports one
         # and, unlike assert_cardinality, allows the short pass that follows a restore.
         nothing = tf.data.Dataset.from_generator(tuple, output_signature=dataset.element_spec)
-        dataset = dataset.concatenate(nothing.repeat())
-        dataset = dataset if port.steps == math.inf else dataset.take(port.steps)
+        dataset = dataset.concatenate(nothing.repeat()).take(port.steps)
 
     options = tf.data.Options()
     # Reading ahead would put the status ahead of the consumer, and the buffer does it anyway.
@@ -126,9 +129,9 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
 
 
 def _batches(loader: Loader, spec: Spec) -> tf.data.Dataset:
-    if (port := port_of(loader)).counter is None:
-        port.count_with(StampCounter())
-    crossing = Crossing(port, spec, cast(StampCounter, port.counter))
+    port = port_of(loader)
+    port.cursor.counter = port.cursor.counter or StampCounter()
+    crossing = Crossing(port, spec, cast(StampCounter, port.cursor.counter))
     # Some versions of TensorFlow never let go of a generator. The dataset owns the loader.
     reference = weakref.ref(loader)
     watch = ReadAheadWatch(port.say) if port.borrows_generators else None

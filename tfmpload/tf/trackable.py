@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmpload.cursor import Bookmark
 from tfmpload.errors import StatusError
 from tfmpload.loader import Loader, port_of
+from tfmpload.passes import Consumer
+from tfmpload.tf.origin import routes
 
 
 class LoaderState(tf.train.experimental.PythonState):  # type: ignore[misc]
@@ -18,10 +19,10 @@ class LoaderState(tf.train.experimental.PythonState):  # type: ignore[misc]
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._followed: Bookmark | None = None
+        self._follower: Consumer | None = None
 
     def follow(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Yields one pass, and has checkpoints count these batches instead of those read ahead.
+        """Yields one pass, and has the status count these batches instead of those read ahead.
 
         After a `break`, the loader goes on from the first batch that was not yielded.
 
@@ -29,23 +30,30 @@ class LoaderState(tf.train.experimental.PythonState):  # type: ignore[misc]
             batches: The dataset, mapped, prefetched, repeated or distributed. It must give one
                 element for each of the loader's batches, in order.
         """
-        if (mark := self._bookmark()) is not None:  # An earlier pass was left, but not closed.
-            mark.go_back()
-        mark = self._followed = port_of(self._loader).bookmark()
+        for route in routes(batches):
+            if route.loader is self._loader and route.obstacle:
+                raise StatusError(
+                    f"After {route.obstacle}, the elements are no longer the loader's batches, so "
+                    "follow can't tell where to resume. Shuffle and batch with the arguments of "
+                    "make_dataset, and filter its source."
+                )
+        self._leave(self._follower)  # An earlier pass may have been left, but not closed.
+        cursor = port_of(self._loader).cursor
+        follower = Consumer(repeats=True, taken=0, holder="tf.data", has_claim=True)
+        follower.is_open = lambda: True
+        cursor.open(follower)
+        self._follower, own = follower, cursor.current
         try:
             for batch in batches:
-                if self._bookmark() is not mark:
+                if not cursor.is_open(own):
                     return
-                mark.advance(1)
+                follower.count(1)
                 yield batch
         finally:
-            if self._bookmark() is mark:
-                self._followed = None
-                mark.go_back()
+            self._leave(follower)
 
     def serialize(self) -> str:
-        mark = self._bookmark()
-        return json.dumps(mark.status() if mark else self._loader.get_status())
+        return json.dumps(self._loader.get_status())
 
     def deserialize(self, string_value: str | bytes) -> None:
         try:
@@ -56,5 +64,9 @@ class LoaderState(tf.train.experimental.PythonState):  # type: ignore[misc]
             ) from None
         self._loader.set_status(status)
 
-    def _bookmark(self) -> Bookmark | None:
-        return self._followed if self._followed and self._followed.is_current else None
+    def _leave(self, follower: Consumer | None) -> None:
+        if follower is not None and follower.has_claim:
+            cursor = port_of(self._loader).cursor
+            follower.has_claim, follower.is_open, place = False, lambda: False, cursor.place()
+            if cursor.current.consumer is follower and cursor.current.read:
+                cursor.seek(place)

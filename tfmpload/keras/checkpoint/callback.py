@@ -20,7 +20,6 @@ from tfmpload.keras.checkpoint.folders import folder_at
 from tfmpload.keras.checkpoint.saver import Saver
 from tfmpload.keras.checkpoint.sigterm import HeldSigterm
 from tfmpload.keras.checkpoint.store import Store
-from tfmpload.keras.epochs import check_epochs
 from tfmpload.loader import Loader, port_of
 from tfmpload.script.notices import logger
 from tfmpload.tf.origin import origin
@@ -54,7 +53,6 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         self._store = Store(folder_at(directory), checks.integer("keep", keep, 1))
         self._loaders = _loaders(dataset)
-        self._first_start = port_of(self._loaders[0]).bookmark()
         self._every_steps = checks.optional_integer("every_steps", every_steps, 1)
         self._every_seconds = checks.optional_seconds("every_seconds", every_seconds)
         self._finished: tuple[weakref.ref[Any], str | None] | None = None  # By the last `fit`.
@@ -71,12 +69,6 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 raise ValueError(
                     f"Only one callback can resume fit. Remove the other {type(other).__name__}."
                 )
-        # A look at a batch may have read a short epoch ahead.
-        has_looked = backends.current().looks_at_a_batch(self.model)
-        is_untrained = not self.model.optimizer or not self.model.optimizer.iterations.numpy()
-        if has_looked and is_untrained and self._first_start.is_current:
-            self._first_start.undo_look()
-        check_epochs(fit, self._loaders[0])
         fit.call_last(_Run(self, fit))
 
 
@@ -141,23 +133,16 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         ):
             self._save(self._state)
 
-    def on_test_begin(self, logs: Logs = None) -> None:
-        self._course.begin_validation()
-
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self._sigterm.has_come and (state := self._before_validation):
             self._save(lambda: state)
         if self._validation_rows:
             self._backend.before_step(self._fit.model, "test_function", self._validation_rows)
 
-    def on_test_end(self, logs: Logs = None) -> None:
-        self._course.count_validation()
-
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if not self._is_filtered:
             raise internals.changed("runs steps that the callback doesn't see")
         self._before_validation = None
-        self._course.check_steering()
         if not self._was_cut_short:
             self._epoch, self._step, self._logs = epoch + 1, 0, None
             self._save(self._state)

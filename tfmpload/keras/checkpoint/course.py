@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from tfmpload.cursor import Bookmark
 from tfmpload.errors import StatusError
 from tfmpload.keras import internals
 from tfmpload.keras.checkpoint.archive import State
 from tfmpload.keras.data import KerasData
 from tfmpload.loader import Loader, port_of
-from tfmpload.status import Status
+from tfmpload.passes import Bookmark
+from tfmpload.status import Place, Status
 from tfmpload.tf.origin import origin
 
 
@@ -23,34 +23,25 @@ class Course:
         self._steps = port_of(loaders[0]).steps or math.inf  # In one of the loader's epochs.
         self._cardinality = self._repeats and self._repeats * self._steps
         self._loader = loaders[0]
-        self._training = port_of(loaders[0]).bookmark()
+        self._training = self._next_pass()
         self._pass_end = 0.0  # The loader's epoch that the pass stops short of.
         self._is_open = self._resumes = False
 
-        self._validation_loader: Loader | None = None
-        self._validation: Bookmark | None = None
-        self._validation_steps = self._validation_repeats = 0.0
         found = origin(fit.validation_data)
         if found and found.loader is loaders[0] and (self._repeats > 1 or _is_endless(loaders[0])):
             raise ValueError(
                 "A repeated dataset can't share its loader with validation_data, because each "
                 "moves the other's position. Call make_dataset once for each."
             )
-        if found and found.loader is not loaders[0] and found.repeats is not None:
-            self._validation_loader = found.loader
-            self._validation = port_of(found.loader).bookmark()
-            calls = -(-(fit.validation_steps or 0) // fit.steps_per_execution)
-            self._validation_steps = calls * fit.steps_per_execution or math.inf
-            self._validation_repeats = found.repeats
         self._others = loaders[1:]
         if found and found.loader not in loaders:
             self._others = [*self._others, found.loader]
 
     def read(self) -> State:
         return {
-            "training": self._training.status(),
+            "training": port_of(self._loader).status_at(self._training),
             "pass_end": None if self._pass_end == math.inf else int(self._pass_end),
-            "others": [self._status_of(loader) for loader in self._others],
+            "others": [_status_of_next_pass(loader) for loader in self._others],
         }
 
     def assign(self, state: State) -> None:
@@ -59,9 +50,7 @@ class Course:
         statuses = [state["training"], *state["others"]]
         for loader, status in zip([self._loader, *self._others], statuses, strict=False):
             loader.set_status(status)
-        self._training = port_of(self._loader).bookmark()
-        if self._validation_loader is not None:
-            self._validation = port_of(self._validation_loader).bookmark()
+        self._training = self._next_pass()
         self._begin_pass()
         if state["pass_end"] is not None and self._pass_end < math.inf:
             self._pass_end = min(self._pass_end, state["pass_end"])
@@ -71,19 +60,10 @@ class Course:
         self._resumes = True
 
     def undo_look(self) -> None:
-        self._training.undo_look()
-
-    def check_steering(self) -> None:
-        """Between two of Keras's epochs."""
-        port = port_of(self._loader)
-        is_steered = (port.is_steered or port.params.are_used) and port.steps != math.inf
-        if is_steered and port.has_begun_epoch_after(self._training):
-            port.say(
-                "The loader's next epoch was begun before the callbacks had ended this one, so "
-                "its sampler and params depend on timing, and a resume may differ. Leave out the "
-                "prefetch() after repeat(): the loader reads ahead by itself. With for_keras on "
-                "a GPU, leave out steps_per_epoch."
-            )
+        """A sampler is asked anew."""
+        plan, position, bad_samples = self._training.place
+        place = Place(*plan.unasked(position), bad_samples)
+        self._training = port_of(self._loader).cursor.seek(place)
 
     def begin_epoch(self, step: int) -> int:
         """Puts the loader where this step of the epoch reads. Gives the first step to run."""
@@ -92,8 +72,11 @@ class Course:
             self._begin_pass()
         if begins_pass or not self._is_open:
             self._fit.drop_iterator()
-            self._training.go_back()
-            port_of(self._loader).params.is_resuming |= self._resumes and not self._is_open
+            port = port_of(self._loader)
+            self._training = port.cursor.seek(self._training.place)
+            # New params of an endless loader hold at once, so one of Keras's epochs may bring them.
+            keeps_params = self._resumes and (step > 0 or not _is_endless(self._loader))
+            port.params.is_resuming |= keeps_params and not self._is_open
             self._is_open = True
         if step and self._cardinality < math.inf:  # The batch size may have changed.
             done = int(self._cardinality - self.left)
@@ -117,32 +100,21 @@ class Course:
         self._training.advance(batches)
         return batches
 
-    def begin_validation(self) -> None:
-        if self._validation:
-            self._validation.go_back()
-
-    def count_validation(self) -> None:
-        """An epoch that is left unfinished is read again."""
-        mark, steps, passes = self._validation, self._validation_steps, self._validation_repeats
-        while mark and passes > 0 and (remaining := mark.remaining) and remaining <= steps:
-            mark.advance(remaining)
-            steps, passes = steps - remaining, passes - 1
-
     def end(self) -> None:
-        """Leaves the loaders at what was trained and evaluated, not at what was read ahead."""
         self._fit.end_steps()
         self._fit.drop_iterator()
-        self._training.go_back()
-        self.begin_validation()
 
     def _begin_pass(self) -> None:
         is_endless = _is_endless(self._loader)
         self._pass_end = math.inf if is_endless else self._training.epoch + self._repeats
 
-    def _status_of(self, loader: Loader) -> Status:
-        if self._validation and self._validation_loader is loader:
-            return self._validation.status()
-        return port_of(loader).bookmark().status()
+    def _next_pass(self) -> Bookmark:
+        return port_of(self._loader).cursor.next_pass(repeats=self._repeats > 1)
+
+
+def _status_of_next_pass(loader: Loader) -> Status:
+    port = port_of(loader)
+    return port.status_at(port.cursor.next_pass(repeats=True))
 
 
 def _is_endless(loader: Loader) -> bool:

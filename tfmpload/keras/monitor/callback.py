@@ -13,7 +13,6 @@ import keras
 
 from tfmpload.errors import Error
 from tfmpload.keras import backends, internals
-from tfmpload.keras.epochs import check_epochs
 from tfmpload.keras.monitor.advice import advise
 from tfmpload.keras.monitor.record import Interval, Reading, Record, merged
 from tfmpload.loader import Loader
@@ -80,8 +79,6 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
                 )
             if sum(isinstance(each, Monitor) for each in fit.callbacks) > 1:
                 raise ValueError("There is one input_wait, so fit takes only one Monitor.")
-            if (loader := self._loader()) is not None:
-                check_epochs(fit, loader)
             # A callback sees only what those before it have added to the logs.
             fit.callbacks.sort(key=lambda each: not isinstance(each, Monitor))
         self._record, self._last = Record(), None
