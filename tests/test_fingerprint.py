@@ -6,8 +6,9 @@ import json
 import shutil
 import sys
 import textwrap
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+import numpy as np
 import pytest
 
 import tfmpload
@@ -103,6 +104,13 @@ def test_a_function_of_numbas_counts_as_its_code():
     assert fingerprint_of(script) != fingerprint_of(script.replace("1", "2"))
 
 
+def test_reading_a_librarys_object_does_not_change_it(tmp_path):
+    zarr = pytest.importorskip("zarr")
+    zarr.create_array(tmp_path, shape=(4,), dtype="int8")[:] = 1
+    before = fingerprint(source := as_source(zarr.open_array(tmp_path)), int)
+    assert source[0] == 1 and fingerprint(source, int) == before
+
+
 def test_it_sees_the_data_of_a_table():
     pandas = pytest.importorskip("pandas")
 
@@ -169,16 +177,21 @@ def golden_cases(folder):
     None has code of its own, whose bytecode would differ between versions of Python.
     """
     import pandas
+    import pyarrow
+    import zarr
 
     names = pandas.Series(["a", "b"], dtype=object)
     stored = tfmpload.preload([1], abs, path=folder / "inner.h5", num_workers=0)
     instances = [tfmpload.Pad(1, 8), tfmpload.preload([1], abs, num_workers=0)]
     instances += [tfmpload.Balanced([0, 1]), tfmpload.Blocks([2]), tfmpload.Weighted([1, 2])]
-    padded = tfmpload.Pad()([[1]])
+    instances += [tfmpload.Buckets([1, 2]), tfmpload.Pack(8), tfmpload.Ragged(True)]
+    tables = pyarrow.table({"x": [1]}), zarr.zeros(2)
+    instances += [type(as_source(table))([1, 2]) for table in tables]
+    padded, ragged = tfmpload.Pad()([[1]]), tfmpload.Ragged()([np.ones(1)])
     info = tfmpload.preload([0], lambda _: tfmpload.sample_info(), num_workers=0)[0]
     loads = {name: getattr(tfmpload, name) for name in GOLDEN if name in tfmpload.__all__}
     loads |= {type(each).__name__ + "()": each for each in instances}
-    loads |= {type(each).__name__: type(each) for each in (padded, info, stored._data)}
+    loads |= {type(each).__name__: type(each) for each in (padded, ragged, info, stored._data)}
     loads |= {"module": tfmpload, "method": tfmpload.Loader.get_batch}
     cases = {name: ([0], functools.partial(repr, value)) for name, value in loads.items()}
     cases["columns"] = {"x": [1, 2], "y": (["a", "b"], range(2))}, repr
@@ -190,6 +203,14 @@ def test_it_never_changes_when_a_class_or_function_of_tfmpload_moves(tmp_path):
     cases = golden_cases(tmp_path).items()
     for digest in (released_fingerprint, fingerprint):
         assert {name: digest(as_source(source), load) for name, (source, load) in cases} == GOLDEN
+
+
+def test_that_of_a_cached_source_never_changes(tmp_path):
+    """Format 1 also covers where it is kept."""
+    cached = tfmpload.Cached([1, 2], abs, directory=tmp_path, max_bytes=99)
+    cached._place.directory = PurePosixPath("/cache")
+    assert released_fingerprint(cached, repr)[:16] == "5f75526896d4ae67"
+    assert fingerprint(cached, repr)[:16] == "e1550364018ce567"
 
 
 def test_a_file_from_the_first_release_is_reused(tmp_path, caplog):

@@ -71,6 +71,14 @@ def of_file(path: str) -> tuple[str, ...]:
     return _syntax([Path(path)], [str(Path(path).parent)])
 
 
+@functools.lru_cache(maxsize=256)
+def cached_properties(kind: type) -> set[str]:
+    """A library's, which appear with use. The user's own may hold data, such as a list of files."""
+    bases = (base for base in kind.__mro__ if not _is_own(base.__module__))
+    members = (member for base in bases for member in vars(base).items())
+    return {name for name, member in members if isinstance(member, functools.cached_property)}
+
+
 def _function(function: types.FunctionType) -> tuple[Any, ...]:
     closure = []
     for cell in function.__closure__ or ():

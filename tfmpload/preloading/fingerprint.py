@@ -175,6 +175,12 @@ class _Walk:
             return value.py_func, value.targetoptions
         if is_a(value, "keras.layers", "Layer"):
             return _layer_settings(value), *_pickled_state(value)
+        kind: type = type(value)
+        if derived := code.cached_properties(kind):
+            return tuple(
+                {k: v for k, v in part.items() if k not in derived} if type(part) is dict else part
+                for part in _pickled_state(value)
+            )
         return _pickled_state(value)
 
     def _array(self, array: Array) -> bytes:
