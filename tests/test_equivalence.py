@@ -8,15 +8,19 @@ import signal
 
 import numpy as np
 import pytest
+import stream_cases
 from support import as_bytes
 
 import tfmpload
 
 KINDS = ["rows", "text", "columns", "collate", "pad", "load_batches", "ready"]
+KINDS += stream_cases.KINDS
 
 
 def scenario(draw, kind):
     """The arguments of a loader with random sizes and faults."""
+    if kind in stream_cases.KINDS:
+        return stream_cases.scenario(draw, kind)[0]
     length = draw.choice([draw.randint(3, 40), draw.randint(200, 2500)])
     width = draw.choice([1, 3, 16, 5000])
     rate = draw.choice([0, 0, 0.003, 0.05])
