@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from typing import Any
 
 from tfmpload.checks import is_a
 from tfmpload.samples.composites import SparseParts, canonical, is_sparse, sparse_row
+from tfmpload.sources.arrow_values import Restore, restorer
 
 _TABLE_PROTOCOLS = ("__arrow_c_stream__", "__arrow_c_array__", "__dataframe__")
+_WITH_ROWS = (
+    ("polars", "DataFrame"),
+    ("polars", "Series"),
+    ("datasets", "Dataset"),
+    ("xarray", "DataArray"),
+)
 
 
 class Shaped:
@@ -34,21 +42,42 @@ class SparseRows(Shaped):
 
 
 class ArrowRows(Shaped):
-    """An Arrow table, whose own `[i]` gives a column. A row is a dict of Python's values."""
+    """An Arrow table, whose own `[i]` gives a column. A row is a dict of Python's values.
+
+    A tensor is an array, because Python's list of its values has no shape.
+    """
 
     def __getitem__(self, index: int) -> Any:
+        row = self.plain_row(index)
+        return self._restore(row) if self._restore else row
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"array": self.array}  # Stored fingerprints cover this.
+
+    def plain_row(self, index: int) -> Any:
         return self.array.slice(index, 1).to_pylist()[0]
+
+    @functools.cached_property
+    def _restore(self) -> Restore | None:
+        import pyarrow
+
+        return restorer(pyarrow.struct(self.array.schema), keeps_float64=False)
 
 
 def is_foreign(value: Any) -> bool:
     """Whether it is a table or an array by a protocol. It may lack `len()` or `[i]`."""
     if any(hasattr(type(value), name) for name in _TABLE_PROTOCOLS):
         return True
-    shape = getattr(value, "shape", None) if hasattr(type(value), "__getitem__") else None
+    return is_sparse(value) or _first_size(value) is not None
+
+
+def _first_size(value: Any) -> int | None:
+    """None for all but an array with `[i]` and a known `shape`."""
+    shape: Any = getattr(value, "shape", None) if hasattr(type(value), "__getitem__") else None
     try:
-        return is_sparse(value) or isinstance(shape[0], numbers.Integral)  # type: ignore[index]
+        return int(shape[0]) if isinstance(shape[0], numbers.Integral) else None
     except (TypeError, LookupError):
-        return False
+        return None
 
 
 def by_rows(source: Any, name: str) -> Any:
@@ -59,11 +88,12 @@ def by_rows(source: Any, name: str) -> Any:
         return Shaped(canonical(source))
     if hasattr(source, "__dask_graph__") and hasattr(source, "columns"):
         raise TypeError(f"{name} is a lazy frame, whose [i] is no row. Pass its compute().")
-    has_rows = [("polars", "DataFrame"), ("polars", "Series"), ("datasets", "Dataset")]
-    if any(is_a(source, *kind) for kind in has_rows) or is_arrow_column(source):
+    if any(is_a(source, *kind) for kind in _WITH_ROWS) or is_arrow_column(source):
         return source
     if any(hasattr(type(source), protocol) for protocol in _TABLE_PROTOCOLS):
-        return _from_arrow(source, name)
+        table = _from_arrow(source, name)
+        if _first_size(source) in (None, len(table)):  # An array may export a row for each value.
+            return table
     return Shaped(source) if is_foreign(source) and not has_len(source) else source
 
 
@@ -98,6 +128,17 @@ def _from_arrow(source: Any, name: str) -> Any:
     names = [field.name for field in column.type]
     check_names(names, name)
     return ArrowRows(pyarrow.table(column.flatten(), names))
+
+
+def check_first_dimension(dataset: Any, name: str) -> None:
+    """The variables of an xarray `Dataset` may be equally long along different dimensions."""
+    firsts = {key: variable.dims[0] for key, variable in dataset.items() if variable.dims}
+    if len(set(firsts.values())) > 1:
+        raise ValueError(
+            f"The variables of {name} begin with different dimensions, {firsts}, so their rows "
+            "don't belong together. Put that of the samples first, as with "
+            ".transpose('time', ...), and leave out the variables that lack it."
+        )
 
 
 def check_names(names: list[Any], name: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.checks import is_a
-from tfmpload.sources.arrays import by_rows, check_names, has_len, is_foreign
+from tfmpload.sources.arrays import by_rows, check_first_dimension, check_names, has_len, is_foreign
 
 SHRUNK = "A source must keep its items while it is read. Pass a copy, or make a new loader."
 
@@ -123,6 +123,8 @@ def _is_indexable(value: Any) -> bool:
 def _adapted(source: Any, name: str) -> Any:
     if is_a(source, "datasets", "DatasetDict"):
         raise TypeError(f"{name} holds the splits {list(source)}. Pass one of them.")
+    if is_a(source, "xarray", "Dataset"):
+        check_first_dimension(source, name)
     if isinstance(source, Mapping):
         return _columns(dict, dict(source), name)
     if isinstance(source, tuple) and any(map(_is_indexable, source)):

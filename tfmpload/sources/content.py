@@ -57,6 +57,14 @@ def _rows(column: Any, depth: int) -> Iterator[Any]:
     elif is_a(column, "h5py", "Dataset"):  # The start of a row, which may be a whole volume.
         corner = [slice(0, 4)] * (column.ndim - 1)
         yield from (column[(place, *corner)] for place in _places(len(column)))
+    elif isinstance(column, ArrowRows):
+        yield from map(column.plain_row, _places(len(column)))
+    elif is_a(column, "xarray", "DataArray") and not depth:  # Single values, with their labels.
+        import pyarrow
+
+        for place in _places(column.size):
+            at = tuple([each] for each in np.unravel_index(place, column.shape))
+            yield from pyarrow.table(column[at]).to_pylist()
     elif _is_table(column):
         yield from (column[place] for place in _places(len(column)))
     elif depth < _DEEPEST:  # An object of the user's, or torch's `Subset`: the lists that it holds.
@@ -70,7 +78,7 @@ def _is_table(value: Any) -> bool:
     is_array = is_a(value, "torch", "Tensor") or is_a(
         value, "pandas.api.extensions", "ExtensionArray"
     )
-    return is_array or isinstance(value, (list, tuple, range, np.ndarray, ArrowRows))
+    return is_array or isinstance(value, (list, tuple, range, np.ndarray))
 
 
 def _places(length: int) -> list[int]:

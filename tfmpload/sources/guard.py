@@ -37,7 +37,9 @@ def _guarded(column: Any, key_types: set[type]) -> Any:
         # Libraries such as h5py make each item anew.
         is_python = kind.__module__ in ("collections", "tfmpload.sources.pydataset")
         is_dataset = is_a(column, "torch.utils.data", "Dataset")
-        may_keep_items = is_python or is_dataset or files.is_own(kind.__module__)
+        may_keep_items = (
+            is_python or is_dataset or _is_xarray(column) or files.is_own(kind.__module__)
+        )
         return _GuardedRows(column, key_types, are_results=True) if may_keep_items else column
     return _GuardedRows(column, key_types, are_results=False) if needs_guard else column
 
@@ -81,7 +83,7 @@ class _GuardedRows:
             return item._make(parts) if hasattr(item, "_make") else item
         if is_a(item, "torch", "Tensor"):  # torch has no read-only.
             return item.clone()
-        if isinstance(item, np.void):  # A view of a structured array's row.
+        if isinstance(item, np.void) or _is_xarray(item):  # A view of a row.
             return item.copy()
         return self._object(item, {} if copies is None else copies)
 
@@ -120,6 +122,10 @@ class _GuardedRows:
             for name, value in attributes_of(item):
                 object.__setattr__(own, name, self._copy(value, copies))
         return own
+
+
+def _is_xarray(value: Any) -> bool:
+    return is_a(value, "xarray", "DataArray") or is_a(value, "xarray", "Variable")
 
 
 def _is_mutable(item: Any) -> bool:

@@ -15,6 +15,7 @@ from tfmpload.checks import is_a
 from tfmpload.samples.arrays import Array, as_floats, may_be_rounded
 from tfmpload.samples.composites import is_sparse
 from tfmpload.sources.arrays import ArrowRows, Shaped, SparseRows, is_arrow_column
+from tfmpload.sources.arrow_values import Restore, TensorType, restorer, tensor_type
 from tfmpload.sources.columns import Columns, PandasObjects
 
 _UTC = datetime.timezone.utc
@@ -29,12 +30,66 @@ def as_samples(source: Any, name: str = "source") -> Any:
         return as_samples(Columns(dict, list(fields), list(fields.values())), name)
     if type(source) is Shaped and is_sparse(source.array):
         return SparseRows(source.array)
+    if (restore := _hugging_face_restorer(source)) is not None:
+        return _Restored(source, restore)
+    if is_arrow_column(source) and (tensor := _fixed_tensor(source.type)) is not None:
+        return _tensors(source, tensor, name)
     if (found := _present(source)) is None:
         return source
     values, is_missing, own_type = found
     if any(may_be_rounded(each, own_type) for each in _arrays_in(values)):
         raise _refused(name, "large integers in lists with gaps or records, which would be rounded")
     return _filled(_typed(values, name), is_missing, name)
+
+
+class _Restored:
+    def __init__(self, rows: Any, restore: Restore) -> None:
+        self.rows, self.restore = rows, restore
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.restore(self.rows[index])
+
+
+def _hugging_face_restorer(source: Any) -> Restore | None:
+    """For a `Dataset` or one of its columns, unless a format or a transform decides the types."""
+    dataset = source
+    while is_a(dataset, "datasets", "Column"):
+        dataset = dataset.source
+    if not is_a(dataset, "datasets", "Dataset") or dataset.format["type"] is not None:
+        return None
+    from datasets import Features
+
+    return restorer(Features({"all": source.features}).type["all"].type, keeps_float64=True)
+
+
+def _fixed_tensor(kind: Any) -> TensorType | None:
+    """Lists of lists count as tensors if their sizes are fixed, as Polars exports its arrays."""
+    if is_a(kind, "pyarrow", "FixedShapeTensorType"):
+        return tensor_type(kind)
+    shape = []
+    while is_a(kind, "pyarrow", "FixedSizeListType"):
+        shape.append(kind.list_size)
+        kind = kind.value_type
+    return TensorType(tuple(shape), tuple(range(len(shape))), None) if len(shape) > 1 else None
+
+
+def _tensors(column: Any, tensor: TensorType, name: str) -> Array:
+    """A missing tensor is a gap in each of its values."""
+    import pyarrow
+
+    def values_of(lists: Any) -> Any:
+        lists = getattr(lists, "storage", lists)
+        if not pyarrow.types.is_fixed_size_list(lists.type):
+            return lists
+        if lists.null_count:
+            lists = lists.fill_null(pyarrow.scalar([None] * lists.type.list_size, lists.type))
+        return values_of(lists.flatten())
+
+    values = pyarrow.chunked_array(map(values_of, getattr(column, "chunks", [column])))
+    return tensor.rows(as_samples(values, name), len(column))
 
 
 def _fields(source: Any) -> dict[str, Any] | None:
