@@ -32,7 +32,10 @@ def worker_environment() -> dict[str, str]:
     defaults["MALLOC_MMAP_THRESHOLD_"] = str(_mmap_threshold())
     defaults["MALLOC_TRIM_THRESHOLD_"] = str(MALLOC_KEEPS_BYTES)
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
-    return {**chosen, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    # JAX has older and newer ways to pin a platform, and fails if it can't have that.
+    pinned = [name for name in ("JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE") if name in os.environ]
+    on_cpu = dict.fromkeys(["JAX_PLATFORMS", *pinned], "cpu")
+    return {**chosen, **on_cpu, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
 def set_by_the_script() -> dict[str, str]:

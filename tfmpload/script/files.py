@@ -59,6 +59,11 @@ def _installed_in(folder: str) -> set[str]:
     return names
 
 
+def holds_libraries(folder: str) -> bool:
+    has_this_one = os.path.realpath(folder) == str(Path(__file__).resolve().parents[2])
+    return has_this_one or is_library(os.path.join(folder, "_")) or bool(_installed_in(folder))
+
+
 def is_own(module_name: str, is_foreign: Test = is_installed) -> bool:
     """A module that this process hasn't imported is the user's: its code came by value."""
     module = sys.modules.get(module_name)

@@ -16,13 +16,18 @@ from tfmpload.executor import forks, heartbeat
 from tfmpload.executor.environment import worker_environment
 from tfmpload.executor.processes.channel import Channel
 from tfmpload.executor.protocol import Activity
+from tfmpload.script.files import holds_libraries
 
 # A fresh interpreter: a fork of a process with TensorFlow's threads can deadlock, and
 # multiprocessing's spawn would run the user's script again, with its import of TensorFlow.
 _PROGRAM = """\
-import json, sys  # tfmpload worker
-sys.path[:], arguments = json.loads(sys.argv[1])
+import sys  # tfmpload worker
+sys.path[:] = filter(None, sys.path)  # Python has put the working directory first.
+import json, os
+sys.path[:], path, variable, arguments = json.loads(sys.argv[1])
 from tfmpload.executor.processes.worker import main
+sys.path[:] = path
+os.environ.update({"PYTHONPATH": variable} if variable else {})
 main(*arguments)
 """
 
@@ -34,8 +39,16 @@ class Launcher:
         self.bell, self.files, self.threads = bell, files, threads  # What all workers get.
         self.environment = {**os.environ, **worker_environment()}
         self.folder = os.getcwd()
+        # A relative entry would mean another folder, if the script has changed its directory.
+        self.variable = self.environment.get("PYTHONPATH")
+        if self.variable is not None:
+            folders = filter(os.path.isabs, self.variable.split(os.pathsep))
+            kept = [each for each in folders if os.path.normpath(each) in sys.path]
+            self.environment["PYTHONPATH"] = os.pathsep.join(kept)
         # The package may have been found through an import hook, or in another directory.
         self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]
+        # The script may have added its own folders only after it had imported the libraries.
+        self.first_path = sorted(self.path, key=lambda folder: not holds_libraries(folder))
 
 
 class Process:
@@ -102,7 +115,9 @@ class Process:
 
 
 def _spawn(launcher: Launcher, connection: socket.socket, notes: int, worker: int) -> system.Child:
-    given = json.dumps([launcher.path, [worker, launcher.threads]])
+    given = json.dumps(
+        [launcher.first_path, launcher.path, launcher.variable, [worker, launcher.threads]]
+    )
     arguments = ["-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, given]
     sockets, files = (connection, launcher.bell), (notes, *launcher.files)
     return system.Child(arguments, sockets, files, launcher.environment, launcher.folder)
