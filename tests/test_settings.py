@@ -1,12 +1,19 @@
-"""The script's settings and code reach the workers as they stood when those first started."""
+"""The script's settings and code reach the workers as the script has them."""
 
 import io
+import linecache
 import os
+import sqlite3
+import subprocess
+import sys
 import textwrap
 
 import numpy as np
 import pytest
 from optional import needs_torch
+from support import environment
+
+import tfmpload
 
 
 @pytest.fixture
@@ -110,26 +117,229 @@ def test_what_cant_be_pickled_or_unpickled_stops_nothing(write, seen):
     assert seen(script)[0] == "('Client', 0, 0, 2)"
 
 
-def test_a_setting_that_cant_travel_is_named(write, seen):
+@pytest.mark.parametrize(
+    ("at_import", "in_script"),
+    [
+        ("None", "sqlite3.connect(':memory:')"),
+        ("sqlite3.connect('a.db')", "sqlite3.connect('b.db')"),
+        ("open(__file__, 'rb')", "open(__file__, 'rb')"),
+        ("None", "types.SimpleNamespace(rows=(n for n in range(3)))"),
+        ("None", "ctypes.addressof(ctypes.c_char.from_buffer(kept := mmap.mmap(-1, 1)))"),
+    ],
+)
+def test_a_value_that_cant_travel_is_refused_unless_load_can_do_without(
+    write, run_script, at_import, in_script
+):
+    write("store.py", f"import sqlite3\nDATA = {at_import}\ndef other(item): return 1")
+    result = run_script(f"""
+        import ctypes, mmap, sqlite3, types, store, tfmpload
+        store.DATA = {in_script}
+        load = lambda item: store.DATA is None
+        print(tfmpload.Loader([0], lambda i: store.other(i), batch_size=1).get_batch())
+        try:
+            tfmpload.Loader([0], load, batch_size=1, on_error="drop").get_batch()
+        except tfmpload.WorkerError as error:
+            print(str(error).splitlines()[-1])
+    """)
+    first, error = result.stdout.splitlines()
+    assert first == "[1]" and "has set store.DATA" in error and "setup()" in error
+
+
+def test_setup_may_make_a_value_that_cant_travel(write, run_script):
     write("store.py", "DATABASE = None")
-    script = """
-        import sqlite3, store
-        store.DATABASE = sqlite3.connect(":memory:")
-        load = lambda: store.DATABASE
-    """
-    value, said = seen(script)
-    assert value == "None"
-    assert said.count("store.DATABASE is a Connection in the script") == 1 and "setup()" in said
+    result = run_script("""
+        import sqlite3, store, tfmpload
+        def setup():
+            store.DATABASE = sqlite3.connect(":memory:")
+        setup()
+        load = lambda item: store.DATABASE.total_changes
+        print(tfmpload.Loader([0], load, setup=setup, batch_size=1).get_batch())
+    """)
+    assert (result.stdout, result.stderr) == ("[0]\n", "")
 
 
-def test_a_worker_keeps_its_own_process_id_addresses_and_device(write, seen):
-    write("place.py", "import os\nPID, AT, DEVICE, USE_GPU = os.getpid(), id(os), 'cpu', False")
+def test_a_value_travels_whatever_its_name_and_whatever_handles_it_holds(write, seen):
+    write(
+        "mine.py",
+        """
+        import json as parser, sqlite3, threading
+        CROPS_PER_GPU, PID, fd, MODE, scaler = 0, 0, 4, "cpu", None
+        USE_CUDA = FLIP = BLUR = False
+        def set_flip(value):
+            global FLIP
+            if value != FLIP:
+                FLIP = value
+        def enable_blur():
+            global BLUR
+            if not BLUR:
+                BLUR = True
+        class Store:
+            def __init__(self):
+                self.scale, self.database = 1, sqlite3.connect(":memory:")
+        STORE, PARTS = Store(), {"lock": threading.Lock(), "size": 1, "gone": 0}
+        def crop(size=1):
+            return size, crop.margin
+        def load():
+            with scaler.lock, PARTS["lock"]:
+                held = scaler.value, STORE.scale, STORE.database.total_changes
+            others = len(PARTS), PARTS["size"], *crop(), parser.__name__
+            return CROPS_PER_GPU, PID, fd, USE_CUDA, MODE, FLIP, BLUR, *held, *others
+        """,
+    )
     script = """
-        import os, place
-        place.DEVICE, place.USE_GPU = "cuda:0", True
-        load = lambda: ((place.PID, place.AT) == (os.getpid(), id(os)), place.DEVICE, place.USE_GPU)
+        import csv, threading, types, mine
+        mine.CROPS_PER_GPU, mine.PID, mine.fd, mine.USE_CUDA, mine.MODE = 4, 7, 3, True, "gpu"
+        mine.set_flip(True), mine.enable_blur()
+        mine.scaler = types.SimpleNamespace(value=1, lock=threading.Lock())
+        mine.STORE.scale, mine.PARTS["size"], mine.parser = 2, 3, csv
+        mine.crop.__defaults__, mine.crop.margin = (5,), 6
+        del mine.PARTS["gone"]
+        load = mine.load
+        print(load())
     """
-    assert seen(script) == ("(True, 'cpu', False)", "")
+    here, there = seen(script)[0].splitlines()
+    assert there == here == "(4, 7, 3, True, 'gpu', True, True, 1, 2, 0, 2, 3, 5, 6, 'csv')"
+
+
+def test_a_worker_keeps_what_its_import_works_out_from_its_own_process(write, seen, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    write(
+        "place.py",
+        """
+        import os
+        OWNER, AT, NOTES = os.getpid(), id(os), os.open(__file__, os.O_RDONLY)
+        FAST = os.environ["CUDA_VISIBLE_DEVICES"] != ""
+        WHERE = "cuda:0" if FAST else "cpu"
+        class Reader:
+            def __init__(self):
+                self.at, self.number, self.size = id(os), os.open(__file__, os.O_RDONLY), 1
+        READER = Reader()
+        def is_right(at, number):
+            return at == id(os) and os.path.samestat(os.fstat(number), os.stat(__file__))
+        """,
+    )
+    write("alias.py", "from place import FAST")
+    script = """
+        import os, alias, place
+        place.READER.size = 2
+        def load():
+            own = place.is_right(place.AT, place.NOTES), place.OWNER == os.getpid()
+            held = place.is_right(place.READER.at, place.READER.number), place.READER.size
+            return *own, *held, place.WHERE, place.FAST, alias.FAST
+    """
+    assert seen(script) == ("(True, True, True, 2, 'cpu', False, False)", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs MAP_32BIT or an address of its choice")
+def test_a_low_pointer_is_told_from_a_number_that_lies_in_memory_by_chance(write, seen):
+    write(
+        "codec.py",
+        """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_void_p
+        libc.mmap(ctypes.c_void_p(0x20000000), 1 << 20, 3, 0x22, -1, 0)
+        CONTEXT, MOST_BYTES = libc.mmap(None, 4096, 3, 0x62, -1, 0), 0x20000000
+        ctypes.memset(CONTEXT, 7, 1)
+        """,
+    )
+    script = """
+        import ctypes, codec
+        codec.MOST_BYTES += 5
+        load = lambda: (ctypes.string_at(codec.CONTEXT, 1)[0], codec.MOST_BYTES % 16)
+    """
+    assert seen(script) == ("(7, 5)", "")
+
+
+@pytest.mark.parametrize("folder", [".", "site-packages"])
+def test_what_is_set_up_on_first_use_is_set_up_in_the_worker(write, run_script, folder):
+    write(
+        f"{folder}/lazy.py",
+        """
+        import codecs, ctypes
+        ready, size, context, _names, _memory = False, 0, None, [], []
+        def set_up(wanted):
+            global ready, size
+            codecs.register_error("lazy", lambda error: ("?", error.end))
+            _names.append("one")
+            ready, size = True, wanted
+        def get(wanted=10):
+            global context
+            if not ready:
+                set_up(wanted)
+            if context is None:
+                _memory.append(ctypes.create_string_buffer(b"\\7" * 10**6))
+                context = ctypes.addressof(_memory[0])
+            text = b"\\xff".decode(errors="lazy")
+            return len(text), len(_names), size, ctypes.string_at(context, 1)[0]
+        """,
+    )
+    result = run_script(f"""
+        import os, sys, tfmpload
+        sys.path.append(os.path.abspath("{folder}"))
+        import lazy
+        print(lazy.get(20))
+        batch = tfmpload.Loader(range(3), lambda i: list(lazy.get()), batch_size=3).get_batch()
+        print(*map(tuple, batch.tolist()), sep="\\n")
+    """)
+    assert (result.stdout, result.stderr) == ("(1, 1, 20, 7)\n" * 4, "")
+
+
+def test_a_handle_that_the_script_has_opened_by_reading_an_item_stays_behind(make_loader):
+    class Rows:
+        database = None
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            if self.database is None:
+                self.database = sqlite3.connect(":memory:")
+            return self.database.execute("SELECT ?", [index]).fetchone()[0]
+
+    loader = make_loader(rows := Rows(), batch_size=2, num_workers=1)
+    for _ in range(2):
+        assert [batch.tolist() for batch in loader] == [[rows[0], rows[1]]]
+    rows.database.close()
+
+
+def test_what_the_script_adds_to_a_library_is_there_for_the_imports(write, seen):
+    write(
+        "site-packages/old.py",
+        "from PIL import Image\nfrom collections import Mapping\nX = Image.OLD",
+    )
+    write("mine.py", "import numpy, old\nKINDS = numpy.sctypes['float'], numpy.long_ago")
+    write(
+        "compat.py",
+        """
+        def patch():
+            import collections.abc
+            for name in ("Mapping", "Iterable"):
+                setattr(collections, name, getattr(collections.abc, name))
+        """,
+    )
+    script = """
+        import sys, compat, numpy as np
+        from PIL import Image, ImageColor
+        sys.path.append("site-packages")
+        compat.patch()
+        np.sctypes, np.long_ago = {"float": [np.float32]}, int
+        Image.OLD = Image.Resampling.LANCZOS
+        Image.Image.area = lambda image: image.width * image.height
+        ImageColor.colormap["mine"] = "#010203"
+        import mine
+        load = lambda: (len(mine.KINDS), Image.new("L", (2, 3)).area(), ImageColor.getrgb("mine"))
+    """
+    assert seen(script) == ("(2, 6, (1, 2, 3))", "")
+
+
+def test_a_module_with_a_class_of_its_own(seen):
+    script = """
+        import types, zarr.storage
+        assert type(zarr.storage) is not types.ModuleType
+        load = lambda: zarr.storage.MemoryStore.__name__
+    """
+    assert seen(script)[0] == "'MemoryStore'"
 
 
 def test_a_closure_from_a_module_sees_what_setup_has_set_there(write, run_script):
@@ -147,12 +357,13 @@ def test_workers_import_no_module_just_for_its_settings(write, seen):
     assert seen(script) == ("([1, 2], False)", "")
 
 
-def test_a_library_in_a_folder_of_the_users_shows_only_its_public_switches(write, seen):
-    write("codec.py", "QUALITY, _handle = 1, 0")
+def test_a_library_in_a_folder_of_the_users_keeps_its_private_state(write, seen):
+    write("codec.py", "QUALITY, _handle = 1, 0\ndef use():\n global _handle\n _handle = 7")
     write("codec-1.0.dist-info/RECORD", "codec.py,,")
     script = """
         import codec
-        codec.QUALITY, codec._handle = 2, 7
+        codec.QUALITY = 2
+        codec.use()
         load = lambda: (codec.QUALITY, codec._handle)
     """
     assert seen(script) == ("(2, 0)", "")
@@ -272,16 +483,76 @@ def test_a_replaced_worker_runs_the_code_and_settings_of_the_first(write, run_sc
     assert result.stdout == "{1} 1\n"
 
 
-def test_an_edit_before_the_workers_start_is_warned_of_until_a_reload(write, run_script):
-    write("mine.py", "def load(i): return 1")
-    result = run_script("""
-        import importlib, pathlib, sys, mine, tfmpload
-        pathlib.Path("mine.py").write_text("def load(i): return 255")
-        tfmpload.Loader([0], mine.load, batch_size=1).get_batch()
-        pathlib.Path("mine.py").write_text("def load(i): return 12345")
-        print("reloaded", file=sys.stderr)
-        print(tfmpload.Loader([0], importlib.reload(mine).load, batch_size=1).get_batch())
+@pytest.mark.parametrize("has_bytecode", [True, False])
+def test_workers_never_run_an_edit_until_a_reload(write, run_script, has_bytecode):
+    write(
+        "mine.py",
+        "import functools\n@functools.cache\ndef one(): return 1\ndef load(i): return one()",
+    )
+    write("other.py", "def unused(): return 1")
+    result = run_script(f"""
+        import importlib, pathlib, sys, tfmpload
+        sys.dont_write_bytecode = {not has_bytecode}
+        import mine, other
+
+        def edit(old, new, file=pathlib.Path("mine.py")):
+            file.write_text(file.read_text().replace(old, new))
+
+        def show(loader=None):
+            try:
+                print(*(loader or tfmpload.Loader([0], mine.load, batch_size=1)).get_batch())
+            except tfmpload.WorkerError as error:
+                print("refused" * ("importlib.reload(mine)" in str(error)))
+
+        edit("1", "22", pathlib.Path("other.py"))
+        edit("1", "22")
+        show()
+        importlib.reload(mine)
+        edit("import", "# A comment does no harm.\\nimport")
+        made_earlier = tfmpload.Loader([0], mine.load, batch_size=1)
+        edit("22", "333")
+        show(made_earlier)
+        importlib.reload(mine)
+        show()
     """)
-    assert result.stdout == "[12345]\n"
-    assert result.stderr.count("has been edited since it was imported") == 1
-    assert result.stderr.endswith("reloaded" + os.linesep)
+    assert result.stdout.split() == ["1" if has_bytecode else "refused", "22", "333"]
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize("later", ["", "sys.path.insert(0, os.getcwd())"])
+def test_workers_import_nothing_from_the_working_directory(write, tmp_path, later):
+    for name in ("json", "keyword", "numpy", "csv", "sitecustomize"):
+        write(f"shared/{name}.py", "open('imported', 'w').close()")
+    write(
+        "job.py",
+        f"""
+        import csv, os, sys, tfmpload
+        loader = tfmpload.Loader([1], lambda item: csv.QUOTE_ALL, batch_size=1)
+        os.chdir("shared")
+        {later}
+        print(loader.get_batch())
+        """,
+    )
+    variables = environment()
+    variables["PYTHONPATH"] += f"{os.pathsep}."
+    output = subprocess.check_output([sys.executable, "job.py"], cwd=tmp_path, env=variables)
+    assert output.strip() == b"[1]" and not (tmp_path / "shared/imported").exists()
+
+
+def test_jax_runs_on_the_cpu_whatever_the_trainer_has_pinned(write, seen, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    monkeypatch.setenv("JAX_PLATFORM_NAME", "gpu")
+    write("mine.py", "import jax\njax.config.update('jax_platforms', 'cuda')")
+    script = "import mine\nload = lambda: mine.jax.numpy.square(2).device.platform"
+    assert seen(script)[0] == "'cpu'"
+
+
+def test_a_traceback_shows_the_lines_of_a_notebook_cell(make_loader, monkeypatch):
+    cell = "def inner(i):\n    return {}['inner']\n\ndef load(i):\n    return 1 + inner(i)\n"
+    name, scope = "/nowhere/ipykernel_1/1.py", {"__name__": "__main__"}
+    monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(True), name))
+    exec(compile(cell, name, "exec"), scope)
+    with pytest.raises(tfmpload.SampleError) as caught:
+        make_loader([0], scope["load"], batch_size=1, num_workers=1).get_batch()
+    assert "return {}['inner']" in caught.value.traceback
+    assert "return 1 + inner(i)" in caught.value.traceback

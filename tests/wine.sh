@@ -31,7 +31,7 @@ if [[ ! -f $home/python/python.exe ]]; then
     micromamba create --quiet --yes --prefix "$home/python" --override-channels \
         --channel conda-forge --platform win-64 python=3.11
 fi
-install site cloudpickle colorama h5py hypothesis numpy psutil pytest pytest-timeout tqdm
+install site cloudpickle colorama h5py hypothesis numpy psutil pytest pytest-timeout tqdm xxhash
 install numpy1 'numpy<2'
 
 # One server for all runs: that of Wine 8.0 can hang as it exits, and then refuses the next.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tfmpload.batching.options import ErrorPolicy
 from tfmpload.batching.request import Part, Request
+from tfmpload.errors import WorkerError
 from tfmpload.executor.failure import Failure, end_forked_child
 from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import Task, WorkerContext
@@ -20,6 +21,7 @@ from tfmpload.samples.draws import draws_for
 from tfmpload.samples.precedents import followed
 from tfmpload.samples.spec import Spec, flatten
 from tfmpload.script.generators import MOST_LOOKS, Generators
+from tfmpload.script.settling import postponed
 from tfmpload.sources.columns import SHRUNK, shortest_length
 
 Outcome = tuple[int, Any, Any]  # A row, its item, and its sample or a `Failure`.
@@ -60,13 +62,13 @@ class Attempts(NamedTuple):
             try:
                 item = source[index]
                 outcome = row, item, item if load is None else load(item)
-                is_final = len(modules) == generators.modules_seen
+                is_final = len(modules) == generators.modules_seen and not postponed
             except BaseException as error:
                 is_final = False
                 if item is _UNREAD:
                     outcome = row, None, self._unread(index, error, context)
                 else:
-                    outcome = row, item, Failure.of(error, context, item)
+                    outcome = row, item, _failure(error, context, item)
             if getpid() != pid:
                 end_forked_child()
             if not is_final and tries_again:
@@ -92,7 +94,7 @@ class Attempts(NamedTuple):
             except Unfit as unfit:
                 batch = unfit
             except BaseException as error:
-                batch = Failure.of(error, context)
+                batch = _failure(error, context)
             if os.getpid() != context.pid:
                 end_forked_child()
             return row, None, batch
@@ -121,12 +123,17 @@ class Attempts(NamedTuple):
 
     def _unread(self, index: int, error: BaseException, context: WorkerContext) -> Failure:
         """For an exception from `source[index]`."""
-        failure = Failure.of(error, context)
+        failure = _failure(error, context)
         with contextlib.suppress(Exception):
             if (length := shortest_length(self.source)) <= index:
                 summary = f"is gone: the source has shrunk to {length} items. {SHRUNK}"
                 return failure._replace(summary=summary, is_fatal=True)
         return failure
+
+
+def _failure(error: BaseException, context: WorkerContext, *item: Any) -> Failure:
+    """A module that the code imports only now may be one that this worker can't have."""
+    return Failure.of(error, context, *item)._replace(is_fatal=isinstance(error, WorkerError))
 
 
 def pause_before_retry(earlier: int) -> None:

@@ -50,7 +50,10 @@ class Prefetcher:
             self.checker.adopt(gatherer.spec.batched(batch_size))
             self._forecast.observe(gatherer.spec, gatherer.spec.shapes)
         self.hooks = EpochHooks.of(options.source)
-        self._shipped_version: int | None = 0  # Of the hooks. None: the user may have changed it.
+        self._hooks_version = 0
+        self._may_have_changed = False  # The user's code or data, since the workers got them.
+        self._has_delivered = False  # Since the latest look for such a change.
+        self._compares_all = self.hooks is not None  # Before a pass, however long that takes.
         self._length, self._is_plain = length_hint(options.source), is_plain(options.source)
         self._checks_length = True
         self._reading = ProcessLock()
@@ -84,17 +87,30 @@ class Prefetcher:
             except KeyboardInterrupt:
                 buffer.changed.release_fully()
                 raise
-            self._is_intact = True
+            if group is not None and self._is_stale(waits=group.ends_epoch):
+                return Prefetcher.take(self, plan, position, gives_up, most)
+            self._is_intact = self._has_delivered = True
             if group is not None and group.ends_epoch:
-                self._checks_length = True
+                self._checks_length = self._may_have_changed = True
                 if self.hooks is not None:
-                    self._shipped_version = None
                     self.hooks.end(plan.seed, plan.epoch_of(position))
             return group
 
     def begin_pass(self) -> None:
-        """Has the next batch come from the `PyDataset` as it is now."""
-        self._shipped_version = None
+        """Has the next batch come from the user's code and data as they are now."""
+        self._may_have_changed = True
+
+    def take_up_changes(self) -> bool:
+        """Gives the workers the job as it is now. True if what has been loaded may be outdated."""
+        with self._reading():
+            was_intact, self._is_intact = self._is_intact, False
+            if has_changed := self.executor.update(waits=self._compares_all):
+                self._probes.forget()
+                self._compares_all = True  # Code that changes once will do so again.
+            else:
+                self._is_intact = was_intact
+            self._may_have_changed = self._has_delivered = False
+        return has_changed
 
     def use_params(self, params: str) -> bool:
         """True if they are new. What has been loaded with others is then thrown away."""
@@ -171,13 +187,10 @@ class Prefetcher:
         """The buffer of running workers that have the source as it is in this epoch."""
         if self.hooks is not None and not gives_up():
             self.hooks.begin(plan.seed, plan.epoch_of(position))
-            if self.hooks.version != self._shipped_version:
-                was_intact, self._is_intact = self._is_intact, False
-                if self.executor.update():
-                    self._probes.forget()
-                else:
-                    self._is_intact = was_intact
-                self._shipped_version = self.hooks.version
+            self._may_have_changed |= self.hooks.version != self._hooks_version
+            self._hooks_version = self.hooks.version
+        if self._may_have_changed and not gives_up():
+            self.take_up_changes()
         if self._checks_length:
             self._check_length()
         if (buffer := self.executor.start(gives_up)) is not None:
@@ -185,6 +198,19 @@ class Prefetcher:
                 buffer.rearrange([])
             self._is_intact = False
         return buffer
+
+    def _is_stale(self, *, waits: bool) -> bool:
+        """Whether a change in large data has come to light. Raises if that is too late."""
+        if (changed := self.executor.missed_change(waits=waits)) is None:
+            return False
+        self._may_have_changed = self._compares_all = True
+        if self._has_delivered:
+            raise Error(
+                f"{changed} that the loading code uses has been changed in a few places, and that "
+                "came to light only after this pass had delivered batches with the old values. "
+                "Call the loader's close() after such a change."
+            )
+        return True
 
     def _check_length(self) -> None:
         """The `len` of the user's own class may be slow, so that is asked once in each epoch."""

@@ -8,9 +8,7 @@ from tfmpload.executor.backends import executor_for
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.inline import InlineExecutor
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.executor.shipment import Packer
 from tfmpload.sources.gather import Gatherer
-from tfmpload.sources.pydataset import Batches
 
 
 def executor_of(
@@ -25,5 +23,4 @@ def executor_of(
         gatherer = options.gatherer()
         if gatherer and gatherer.is_in_memory and gatherer.spec.nbytes(batch_size) <= SMALL_BYTES:
             return InlineExecutor(job, runs_user_code=False), gatherer
-    packer = Packer(job, may_change=isinstance(options.source, Batches))
-    return executor_for(job, packer, workers, can_drop=True), None
+    return executor_for(job, workers, can_drop=True), None

@@ -19,7 +19,6 @@ from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.executor.shipment import Packer
 
 _READ_AHEAD_SECONDS = 0.05  # How long slow items may hold back a result that is ready.
 
@@ -116,7 +115,7 @@ class Mapper:
     """Runs one map after the other on the workers of a job, which start with the first."""
 
     def __init__(self, job: CallJob, workers: WorkerOptions) -> None:
-        self._executor = executor_for(job, Packer(job), workers, can_drop=False)
+        self._executor = executor_for(job, workers, can_drop=False)
         self._rounds = itertools.count()
         self._run: weakref.ref[Run] | None = None  # Its items may refer to the pool.
         self._lock = ProcessLock()
@@ -129,6 +128,7 @@ class Mapper:
     def begin(self, items: Iterator[Any], source: Any = None) -> Run:
         with self._lock():
             self._cancel("a later one")
+            self._executor.update()
             buffer = self.open()
             buffer.rearrange([])  # What a run has left that was dropped.
             run = Run(self._executor, buffer, items, Round(next(self._rounds), source))

@@ -25,11 +25,12 @@ def checked(backend: Any) -> str:
     return name
 
 
-def executor_for(job: Job, packer: Packer, options: WorkerOptions, *, can_drop: bool) -> Executor:
+def executor_for(job: Job, options: WorkerOptions, *, can_drop: bool) -> Executor:
     if options.count == 0:
         return InlineExecutor(job)
-    backend = _ray_backend if options.backend == "ray" else ProcessBackend
-    return WorkerExecutor(backend, packer, options, can_drop=can_drop)
+    is_remote = options.backend == "ray"
+    backend = _ray_backend if is_remote else ProcessBackend
+    return WorkerExecutor(backend, Packer(job, is_remote=is_remote), options, can_drop=can_drop)
 
 
 def _ray_backend(job: Payload, threads: int) -> Backend:

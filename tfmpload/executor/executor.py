@@ -81,8 +81,15 @@ class Executor(ABC):
     def allocate(self, nbytes: int) -> Slot | None: ...
 
     @abstractmethod
-    def update(self) -> bool:
-        """Has later work run the job as it is now. False if the workers have that already."""
+    def update(self, *, waits: bool = True) -> bool:
+        """Has later work run the job as it is now. False if the workers have that already.
+
+        Unless it `waits`, large data may still be being compared. So ask `missed_change` later.
+        """
+
+    def missed_change(self, *, waits: bool) -> str | None:
+        """What has turned out to be changed since the latest `update`, if anything has."""
+        return None
 
     def figures(self) -> Figures:
         return Figures()

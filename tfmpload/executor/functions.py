@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfmpload.samples.spec import WORKERS_ONLY
+from tfmpload.script import importing
 
 Function = Callable[..., Any]
 
@@ -86,7 +87,7 @@ def _named(function: InFile) -> Any:
 
 
 def _imported(file: Path, name: str) -> Any:
-    spec = importlib.util.spec_from_file_location(name, file)
+    spec = importing.spec_of(name, str(file))
     assert spec is not None and spec.loader is not None
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # It may import its neighbours.

@@ -70,7 +70,7 @@ class InlineExecutor(Executor):
         memory = aligned_empty((nbytes,), np.dtype(np.uint8))
         return Slot(memory, memory)
 
-    def update(self) -> bool:
+    def update(self, *, waits: bool = True) -> bool:
         """The job refers to the source itself, and nothing is loaded ahead."""
         if self.buffer is not None:
             self._job.generators.expect_more()

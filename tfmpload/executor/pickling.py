@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import io
+import linecache
 import mmap
 import os
 import pickle
@@ -21,6 +22,7 @@ from numpy.random.mtrand import get_bit_generator
 from tfmpload.executor.payload import Payload
 from tfmpload.samples.arrays import Array
 from tfmpload.samples.draws import python_generator, torch_generator
+from tfmpload.script.files import namespace
 from tfmpload.script.kinds import is_image_iterator
 from tfmpload.script.walk import CACHED_FUNCTION, is_importable
 from tfmpload.sources import pydataset
@@ -28,12 +30,24 @@ from tfmpload.sources import pydataset
 _COMPARED_BYTES = 4 << 20
 
 
-def pack(value: Any, what: str, stand_ins: Mapping[int, Any] | None = None) -> Payload:
+def pack(
+    value: Any,
+    what: str,
+    stand_ins: Mapping[int, Any] | None = None,
+    modules: set[str] | None = None,
+) -> Payload:
     """Raises a TypeError that calls the value `what`, if it can't be pickled.
 
     `stand_ins` go in the place of the objects that have those ids. With any, open it by `unpack`.
+    The modules that the pickle refers to are added to `modules`.
     """
-    pickler = functools.partial(_SwappingPickler, stand_ins) if stand_ins else _Pickler
+
+    def pickler(*arguments: Any, **options: Any) -> Pickler:
+        kind = functools.partial(_SwappingPickler, stand_ins) if stand_ins else Pickler
+        made: Pickler = kind(*arguments, **options)
+        made.modules = modules
+        return made
+
     try:
         return Payload.of(value, functools.partial(dumps_with, pickler))
     except Exception as error:
@@ -53,7 +67,7 @@ def pickle_alike(first: Any, second: Any) -> bool:
     files = _SmallFile(), _SmallFile()
     try:
         for value, file in zip((first, second), files, strict=True):
-            pickler = _Pickler(file, 4)
+            pickler = Pickler(file, 4)
             pickler.fast = True  # Without a memo, it doesn't matter which strings are one object.
             pickler.dump(value)
     except Exception:
@@ -74,8 +88,21 @@ def dumps_with(make_pickler: Any, value: Any, protocol: int, **options: Any) -> 
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    modules: set[str] | None = None
+
     def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), types.ModuleType):
+            name = namespace(value).get("__name__", "")
+            if self.modules is not None:
+                self.modules.add(name)
+            if sys.modules.get(name) is value and type(value) is not types.ModuleType:
+                return importlib.import_module, (name,)  # cloudpickle knows only the plain class.
+        elif self.modules is not None and callable(value):
+            is_code = type(value) is types.FunctionType or issubclass(type(value), type)
+            module = value.__module__ if is_code else namespace(value).get("__module__")
+            if isinstance(module, str) and (not is_code or is_importable(value)):
+                self.modules.add(module)
         # After `from random import choice`, a copy of the generator behind it would go unseeded.
         if isinstance(value, random.Random) and value is python_generator():
             return _python_generator, ()
@@ -98,14 +125,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if value is getattr(sys.modules.get("absl.flags"), "FLAGS", self):
             return _absl_flags, ()
         if type(value) is types.CodeType:  # cloudpickle drops the file name that tracebacks show.
-            return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
+            parts = self.dispatch_table[types.CodeType](value)
+            return _code, (*parts, value.co_filename, _lines_in_memory(value))
         if type(value) is CACHED_FUNCTION and not is_importable(value):
             # Pickle knows it only by name, and the workers don't run the user's script.
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
-class _SwappingPickler(_Pickler):
+class _SwappingPickler(Pickler):
     def __init__(self, stand_ins: Mapping[int, Any], *arguments: Any, **options: Any) -> None:
         self._stand_ins = stand_ins
         super().__init__(*arguments, **options)
@@ -142,7 +170,19 @@ def _numpy_generator() -> Any:
     return np.random.rand.__self__  # type: ignore[attr-defined]
 
 
-def _code(make: Any, arguments: tuple[Any, ...], file: str) -> Any:
+def _lines_in_memory(code: types.CodeType) -> dict[int, str]:
+    """Its own lines, if it is from a notebook's cell. The rest of the cell stays here."""
+    entry: Any = linecache.cache.get(code.co_filename, ())
+    lines = entry[2] if len(entry) == 4 and entry[1] is None else []
+    last = max([line or 0 for *_, line in code.co_lines()], default=0) if lines else 0
+    return dict(list(enumerate(lines))[code.co_firstlineno - 1 : last])
+
+
+def _code(make: Any, arguments: tuple[Any, ...], file: str, lines: dict[int, str]) -> Any:
+    if lines:
+        entry: Any = linecache.cache.get(file, ())
+        known = {**dict(enumerate(entry[2] if len(entry) == 4 else ())), **lines}
+        linecache.cache[file] = 0, None, [known.get(n, "\n") for n in range(max(known) + 1)], file
     return make(*arguments).replace(co_filename=file)
 
 
@@ -150,18 +190,23 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def _reduce_array(array: Array) -> Any:
+def mapped_file_of(array: Array) -> np.memmap[Any, Any] | None:
+    """The memmap that it is a view of, if a worker can map the same file."""
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    if (
+    is_mapped = (
         isinstance(owner, np.memmap)
         and isinstance(owner.base, mmap.mmap)
         and type(array) in (np.ndarray, np.memmap)
         and owner.mode != "c"  # Its changes are not in the file.
         and os.path.isfile(owner.filename or "")
-        and array.size
-    ):
+    )
+    return owner if is_mapped and array.size else None
+
+
+def _reduce_array(array: Array) -> Any:
+    if (owner := mapped_file_of(array)) is not None:
         offset = owner.offset + array.ctypes.data - owner.ctypes.data
         return _mapped, (str(owner.filename), array.shape, array.dtype, offset, array.strides)
     # NumPy puts only plain, contiguous arrays outside the pickle.

@@ -2,135 +2,156 @@
 
 from __future__ import annotations
 
-import functools
+import os
 import sys
-import types
-import zlib
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tfmpload.errors import WorkerError
 from tfmpload.executor import pickling
+from tfmpload.executor.changes import Watch
+from tfmpload.executor.contents import Call, Contents
 from tfmpload.executor.functions import InFile
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Job
 from tfmpload.script import importing, libraries, reporting, values
+from tfmpload.script.importing import Snapshot, Source
 from tfmpload.script.notices import Notices
-from tfmpload.script.values import Address, Link, Setting, Shipped
-from tfmpload.script.walk import ATOMS, Reach
+from tfmpload.script.settling import Values
+from tfmpload.script.usage import Usage
+from tfmpload.script.values import Address
+from tfmpload.script.walk import Reach
 from tfmpload.sources.columns import map_columns
 from tfmpload.sources.packed import packed
-from tfmpload.sources.shared import shared_containers
 
-_COMPARED_BYTES = 1 << 20
+_IMPORT_BY_STRING = frozenset({"import_module", "__import__"})
+_HELD_BACK = (
+    "The loading code imports your module {0} in a way that could not be foreseen, so it was not "
+    "sent to Ray. Write `import {0}` in load or setup."
+)
 
 
 class _Surroundings(NamedTuple):
     argv: list[str]
-    files: importing.Snapshot
+    files: Snapshot
     switches: libraries.Switches
     rules: reporting.Rules
 
 
 class Packer:
-    """Packs a job in the parent. `may_change` says that `repack` will be called."""
+    """Packs a job in the parent. Workers that are `is_remote` get only the modules that it needs.
 
-    def __init__(self, job: Job, *, may_change: bool = False) -> None:
+    Attributes:
+        watch: Tells whether anything has changed since the latest `pack`.
+    """
+
+    watch: Watch
+
+    def __init__(self, job: Job, *, is_remote: bool = False) -> None:
         self.notices = Notices()
-        self._job, self._may_change = job, may_change
-        self._checksum: int | None = None
+        self._job, self._is_remote = job, is_remote
+        self._unread: dict[str, Source] = {}
+        self._basis: dict[object, object] = {}  # What a worker can't change once it runs.
+
+    def snapshot(self) -> Snapshot:
+        """Of the user's files. Call it early: an edit after the first call does no harm."""
+        reach = Reach(self._job.parts)
+        paths = [each.value.path for each in reach.visits if type(each.value) is InFile]
+        taken = importing.snapshot(importing.unread_files(reach.imports, paths))
+        read = {each.path for each in taken.modules.values() if isinstance(each, Source)}
+        unread = {**taken.unread, **self._unread}
+        self._unread = {path: each for path, each in unread.items() if path not in read}
+        return taken._replace(unread=self._unread)
 
     def pack(self) -> Payload:
-        """All as it is now. Raises a TypeError that names the part that can't be pickled."""
-        job = self._job
-        if "source" in job.parts:
-            job = job.with_source(map_columns(job.parts["source"], packed))
-        reach = Reach(job.parts)
-        in_files = [each.value.path for each in reach.visits if type(each.value) is InFile]
-        files = importing.snapshot(reach, in_files, self.notices)
-        switches, self._patches = libraries.switches(reach)
-        self._surroundings = _Surroundings(list(sys.argv), files, switches, reporting.rules())
-        return self._shipment(self._contents(job, reach))
+        """For new workers. Raises a TypeError that names the part that can't be pickled."""
+        shipment, taken, _ = self._packed()
+        self._basis = {None: os.getcwd(), **_by_source(taken)}
+        self._basis.update(os.environ.items())
+        return shipment
 
     def repack(self) -> Payload | None:
-        """With the job and the user's modules as they are now. None if nothing has changed."""
-        before = self._checksum
-        contents = self._contents(self._job, Reach(self._job.parts))
-        return None if self._checksum == before else self._shipment(contents)
+        """For the workers that are running. None if only new ones will do."""
+        shipment, taken, usage = self._packed()
+        sources = _by_source(taken)
+        self._basis = {**sources, **self._basis}
+        now = {**_environment(usage), **sources}
+        return shipment if all(self._basis.get(key) == now[key] for key in now) else None
 
-    def _shipment(self, contents: Payload) -> Payload:
-        return Payload.of(_Call(_unpack, (self._surroundings, contents)))
-
-    def _contents(self, job: Job, reach: Reach) -> Payload:
-        settings = [*values.settings_of(reach), *self._patches]
-        shared, links = shared_containers(reach), dict(_links(reach, settings))
-        shipped = {each.address: _shipped(each, shared, links) for each in settings}
-        for address, value, _ in settings:
-            if type(own := shipped[address]) is Shipped and own.open is None:
-                links.pop(id(value), None)
-        contents = Payload.of((shipped, _packed_job(job, {**shared, **links})))
-        if self._may_change:
-            self._checksum = functools.reduce(lambda s, p: zlib.crc32(p, s), contents.parts, 0)
-        return contents
-
-
-def _packed_job(job: Job, stand_ins: dict[int, Any]) -> Payload:
-    try:
-        return pickling.pack(job, "The loading code", stand_ins)
-    except TypeError:
-        for name, part in job.parts.items():
-            try:
-                pickling.pack(part, name, stand_ins)
-            except TypeError as error:
-                raise error from error.__cause__
-        raise
-
-
-def _links(reach: Reach, settings: list[Setting]) -> Iterator[tuple[int, Link]]:
-    """Of an object that has several names, the last link counts."""
-    for name, module in reach.modules.items():
-        yield id(vars(module)), Link(Address(name, ()))
-    for address, value, is_named in reversed(settings):
-        is_code = issubclass(type(value), (type, types.FunctionType, types.BuiltinFunctionType))
-        if is_named and not is_code and type(value) not in (*ATOMS, tuple):
-            yield id(value), Link(address)
+    def _packed(self) -> tuple[Payload, Snapshot, Usage]:
+        job, taken = self._job, self.snapshot()
+        if "source" in job.parts:
+            job = job.with_source(map_columns(job.parts["source"], packed))
+        usage = Usage(job.parts, taken.unread)
+        patched = [*libraries.changed_by_script(), *libraries.changed_by_modules(taken)]
+        contents = Contents(usage, patched)
+        pickled, needed, sent = contents.pickled(job), set[str](), taken
+        # The values of a module may refer to further ones.
+        while more := importing.with_their_imports(contents.modules, taken) - needed:
+            contents.add_values_of(more)
+            needed |= more
+        for name in sorted(needed):
+            if isinstance(reason := taken.modules.get(name), str):
+                raise WorkerError(reason)
+        if self._is_remote and usage.used.names.isdisjoint(_IMPORT_BY_STRING):
+            held_back = {name: _HELD_BACK.format(name) for name in taken.modules.keys() - needed}
+            sent = taken._replace(modules={**taken.modules, **held_back})
+        else:
+            contents.add_values_of(taken.modules.keys() - needed)
+        switches = libraries.switches(usage.reach)
+        surroundings = _Surroundings(list(sys.argv), sent, switches, reporting.rules())
+        shipment = Payload.of(
+            Call(_unpack, (surroundings, Payload.of((contents.settings, pickled))))
+        )
+        self.watch = Watch(_Watched(self._job, usage, patched).read, contents.handles)
+        return shipment, taken, usage
 
 
-def _shipped(setting: Setting, shared: dict[int, Any], links: dict[int, Link]) -> Any:
-    address, value, _ = setting
-    if type(value) in ATOMS:
-        return value
-    kind, stand_ins = type(value).__qualname__, {**shared, **links}
-    if links.get(id(value)) == Link(address):
-        del stand_ins[id(value)]
-        value = shared.get(id(value), value)
-    try:
-        payload = pickling.pack(value, "", stand_ins)
-    except TypeError:
-        return Shipped(kind, None)
-    return Shipped(
-        kind, functools.partial(pickling.unpack, payload), payload.nbytes > _COMPARED_BYTES
-    )
+class _Watched:
+    """What a change may come through. The code can come to use anything else only by way of it."""
+
+    def __init__(self, job: Job, usage: Usage, patched: list[Address]) -> None:
+        self._parts, self._usage, self._patched = job.parts, usage, patched
+        self._configured = libraries.configured()
+
+    def read(self) -> list[Any]:
+        usage, modules = self._usage, self._usage.used.modules
+        members = (pair for n, m in modules.items() for pair in values.members(Address(n, ()), m))
+        patched = dict.fromkeys([*self._patched, *libraries.changed_in_the_scripts_text()])
+        return [
+            self._parts,
+            [(str(address), value) for address, value in members if usage.is_watched(address)],
+            [(str(address), address.get()) for address in patched],
+            # A reload makes a new spec. IPython's autoreload may only give a function new code.
+            [id(module.__spec__) for module in modules.values()],
+            [hash(function.__code__) for function in usage.functions],
+            libraries.state(usage.used, self._configured),
+            _environment(usage),
+        ]
 
 
-class _Call(NamedTuple):
-    """It is unpickled as the function's result."""
+def _environment(usage: Usage) -> dict[object, object]:
+    """The working directory, and the variables that the code may be asking for."""
+    names = sorted(name for name in usage.used.names if name.isidentifier())
+    variables = dict(os.environ)
+    return {None: os.getcwd(), **{name: variables.get(name) for name in names}}
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
 
-    def __reduce__(self) -> Any:
-        return self.function, self.arguments
+def _by_source(taken: Snapshot) -> dict[object, object]:
+    return {(name,): source for name, source in taken.modules.items() if type(source) is Source}
 
 
 def _unpack(surroundings: _Surroundings, contents: Payload) -> Job:
     """In a worker. The hooks come first, because the job imports modules as it is unpickled."""
-    shipped, job = contents.open()
-    own = values.Values(shipped, pickling.pickle_alike)
+    settings, job = contents.open()
+    own = Values(settings, pickling.pickle_alike)
     installed = libraries.Libraries(surroundings.switches)
 
-    def after_import() -> None:
-        installed.apply()
-        own.apply()
+    def after_import(unfinished: list[str]) -> None:
+        if unfinished:  # Those may yet assign what the script has since changed.
+            own.add_names(unfinished)
+        else:
+            installed.apply()
+            own.apply()
 
     sys.argv[:] = surroundings.argv
     reporting.expect_handlers(surroundings.rules)
@@ -144,5 +165,5 @@ def start(shipment: Payload) -> Job:
     """In a worker: the job, ready to run."""
     job: Job = shipment.open()
     job.setup()
-    values.Values.current.report_lost()
+    Values.current.finish()
     return job

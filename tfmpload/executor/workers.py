@@ -38,6 +38,7 @@ class WorkerExecutor(Executor):
         self._backend, self._packer, self._options = backend, packer, options
         self._relay, self._relay_pid = Relay(packer.notices), os.getpid()
         self._can_drop = can_drop
+        packer.snapshot()
         self._dispatcher: Dispatcher | None = None
         self._size: Size | None = None  # The latest that `capacity` was asked about.
         self._earlier_restarts = 0
@@ -89,13 +90,20 @@ class WorkerExecutor(Executor):
         dispatcher = self._dispatcher
         return dispatcher.backend.allocate(nbytes) if dispatcher else None
 
-    def update(self) -> bool:
+    def update(self, *, waits: bool = True) -> bool:
         dispatcher = self._dispatcher if self.buffer else None
-        if dispatcher is None or (job := self._packer.repack()) is None:
+        if dispatcher is None or not self._packer.watch.has_changed(waits=waits):
             return False
-        if not dispatcher.backend.update(job):
+        try:
+            if (job := self._packer.repack()) is None or not dispatcher.backend.update(job):
+                self.close()
+        except BaseException:  # As from Ctrl-C. The packer may be ahead of the workers.
             self.close()
+            raise
         return True
+
+    def missed_change(self, *, waits: bool) -> str | None:
+        return self._packer.watch.missed(waits=waits) if self.buffer else None
 
     def figures(self) -> Figures:
         if (dispatcher := self._dispatcher) is None or self.buffer is None:

@@ -21,6 +21,7 @@ from tfmpload.samples.draws import (
 from tfmpload.script import files, kinds, unseeded
 from tfmpload.script.kinds import Kind, Kinds
 from tfmpload.script.notices import Notices
+from tfmpload.script.settling import Values, postponed
 from tfmpload.script.walk import Reach
 
 MOST_LOOKS = 4  # So often is a call repeated because it has `missed_some`.
@@ -78,6 +79,9 @@ class Generators:
 
     def missed_some(self, before_looking: Callable[[], None]) -> bool:
         """Whether the call that has just ended drew from something that had not been seeded."""
+        if postponed and Values.current.catch_up():
+            self.modules_seen = -1
+            return True
         if len(sys.modules) == self.modules_seen:
             return False
         before_looking()

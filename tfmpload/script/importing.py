@@ -5,152 +5,245 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
+import marshal
 import os
 import sys
 import threading
 import time
 import types
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Callable, Iterable, Iterator
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from tfmpload import effects
-from tfmpload.script import files
+from tfmpload.errors import WorkerError
+from tfmpload.script import files, syntax
 from tfmpload.script.notices import Notices
-from tfmpload.script.walk import Reach, codes_in
+from tfmpload.script.walk import codes_in
 
-_MOST_UNREAD_FILES = 100  # Each has to be parsed. An edit to a further one is warned of.
+_MOST_UNREAD_FILES = 100  # Each has to be parsed.
+_PYC_HEADER_BYTES = 16
+
+
+class Source(NamedTuple):
+    path: str
+    text: bytes
+    code: types.CodeType | None = None  # What the script ran, if the text may be a later one.
+
+    def __reduce__(self) -> Any:
+        return _source, (marshal.dumps(tuple(self)),)
+
+
+def _source(data: bytes) -> Source:
+    return Source(*marshal.loads(data))
 
 
 class Snapshot(NamedTuple):
-    texts: dict[str, bytes]  # By the file's real path.
-    paths: dict[str, str]  # Of the modules that the script has imported, by their names.
+    modules: dict[str, Source | str]  # The user's. A string says why a worker can't have one.
+    unread: dict[str, Source]  # The files that only the workers will import, by their paths.
+    folders: dict[str, str]  # Where the script has found each other top-level module.
     time: float
 
 
-# What each file held when it was first needed after its import. A reload makes a new spec.
-_texts: dict[str, tuple[ModuleSpec, bytes]] = {}
+_known: dict[str, tuple[ModuleSpec, Source]] = {}  # By the path. A reload makes a new spec.
 
 
-def snapshot(reach: Reach, in_files: list[str], notices: Notices) -> Snapshot:
-    """Of the user's modules, and of the files that only the workers will import."""
-    texts, paths, now = {}, {}, time.time()
-    for name, module in own_modules().items():
-        spec = module.__spec__
-        if spec is not None and spec.has_location and str(spec.origin).endswith(".py"):
-            with contextlib.suppress(OSError):
-                path = os.path.realpath(str(spec.origin))
-                if path not in _texts or _texts[path][0] is not spec:
-                    _texts[path] = spec, Path(path).read_bytes()
-                paths[name], texts[path] = path, _texts[path][1]
-    folders = [os.path.dirname(path) for path in in_files]
-    later = files.named([name for name in reach.imports if name not in sys.modules], folders)
-    unread = files.with_their_imports([*later, *map(Path, in_files)], folders)
-    for file, _ in itertools.islice(unread, _MOST_UNREAD_FILES):
-        if str(file) not in texts:
-            texts[str(file)] = file.read_bytes()
-    for name, module in reach.modules.items():
-        if name in paths and _has_other_code(module, paths[name], texts[paths[name]]):
-            notices.say(
-                f"{paths[name]} has been edited since it was imported. The workers run the edited "
-                "code, and this process the old. Reload the module, or start again."
-            )
-    return Snapshot(texts, paths, now)
+def snapshot(unread: dict[str, Source]) -> Snapshot:
+    sources, folders, main = {}, {}, sys.modules.get("__main__")
+    for name, module in sys.modules.copy().items():
+        spec = files.namespace(module).get("__spec__")
+        if module is main or not isinstance(spec, ModuleSpec) or not spec.has_location:
+            continue
+        if (origin := str(spec.origin)).endswith(".py") and files.is_own(name):
+            sources[name] = _as_imported(module, spec, os.path.realpath(origin))
+        elif "." not in name:
+            folder = os.path.dirname(origin)
+            folders[name] = os.path.dirname(folder) if spec.parent == name else folder
+    return Snapshot(sources, unread, folders, time.time())
 
 
-def own_modules() -> dict[str, types.ModuleType]:
-    """The user's modules that have been imported, without the script itself."""
-    main = sys.modules.get("__main__")
-    return {
-        name: module
-        for name, module in sys.modules.copy().items()
-        if issubclass(type(module), types.ModuleType) and module is not main and files.is_own(name)
-    }
+def unread_files(imports: Iterable[str], paths: list[str]) -> dict[str, Source]:
+    """These files, the user's modules of these names, and those that they import in turn."""
+    folders = [os.path.dirname(path) for path in paths]
+    later = files.named([name for name in imports if name not in sys.modules], folders)
+    found = files.with_their_imports([*later, *map(Path, paths)], folders)
+    first = itertools.islice(found, _MOST_UNREAD_FILES)
+    return {str(file): Source(str(file), file.read_bytes()) for file, _ in first}
 
 
-def _has_other_code(module: types.ModuleType, path: str, text: bytes) -> bool:
+def with_their_imports(names: Iterable[str], taken: Snapshot) -> set[str]:
+    """These modules, their packages, and all that the user's among them import."""
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := waiting.pop()) and name not in found:
+            found.add(name)
+            waiting.append(name.rpartition(".")[0])
+            if isinstance(source := taken.modules.get(name), Source):
+                package = sys.modules[name].__package__ or ""
+                for full, _ in syntax.imports(source.text):
+                    with contextlib.suppress(ImportError):
+                        waiting.append(importlib.util.resolve_name(full, package))
+    return found
+
+
+def _as_imported(module: types.ModuleType, spec: ModuleSpec, path: str) -> Source | str:
+    """A file that is newer than this process must still fit the functions that its module has."""
     import psutil  # A worker starts sooner without it.
 
-    try:
-        # Another loader, such as pytest's, may compile the same text to other code.
-        if type(module.__loader__) is not SourceFileLoader:
-            return False
-        if os.path.getmtime(path) < psutil.Process().create_time():
-            return False
-        codes = set(codes_in(compile(text, path, "exec", dont_inherit=True)))
-    except OSError:
-        return False
-    except (SyntaxError, ValueError):
-        return True
-    members = list(vars(module).values())
-    members += [m for each in members if type(each) is type for m in vars(each).values()]
-    return any(
-        type(member) is types.FunctionType
-        and member.__code__.co_filename == module.__file__
-        and member.__code__ not in codes
-        for member in members
+    known_spec, known = _known.get(path, (None, None))
+    text, is_old = b"", False
+    with contextlib.suppress(OSError):
+        text = Path(path).read_bytes()
+        changed = max(os.path.getmtime(path), os.path.getctime(path))
+        is_old = changed < psutil.Process().create_time()
+    candidates = [known] if known and known_spec is spec else []
+    # Another loader, such as pytest's, may compile the same text to other code.
+    if is_old or not isinstance(spec.loader, SourceFileLoader):
+        return candidates[0] if candidates else _remember(spec, Source(path, text))
+    cached: list[Source] = []
+    with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
+        data = Path(str(spec.cached)).read_bytes()[_PYC_HEADER_BYTES:]
+        cached.append(Source(path, text, marshal.loads(data)))
+    on_disk = [Source(path, text)] if os.path.exists(path) else []
+    # Unless bytecode is written, that in the cache may be older than the import.
+    candidates += [*on_disk, *cached] if sys.dont_write_bytecode else [*cached, *on_disk]
+    for candidate in candidates:
+        with contextlib.suppress(SyntaxError, ValueError):
+            code = candidate.code or compile(candidate.text, path, "exec", dont_inherit=True)
+            if _fits(module, code):
+                return _remember(spec, candidate._replace(code=code))
+    return (
+        f"{path} has been changed since the script imported it, so the workers would run other "
+        f"code than the script. Call importlib.reload({spec.name}), or start the script again."
     )
 
 
-class _Importer:
-    """A worker's hooks in the import system. As a finder, it finds files that are gone."""
+def _remember(spec: ModuleSpec, source: Source) -> Source:
+    _known[source.path] = spec, source
+    return source
+
+
+def _fits(module: types.ModuleType, code: types.CodeType) -> bool:
+    """A reload leaves behind the functions that the text has lost, so those don't count."""
+    compiled = {_essence(each) for each in codes_in(code)}
+    names = {essence[0] for essence in compiled}
+    live = _codes_of(list(vars(module).values()), module, depth=4)
+    return all(_essence(each) in compiled for each in live if each.co_name in names)
+
+
+def _essence(code: types.CodeType) -> tuple[Any, ...]:
+    """All but the line numbers, which a comment moves."""
+    constants = [
+        _essence(c) if isinstance(c, types.CodeType) else (type(c), c) for c in code.co_consts
+    ]
+    return code.co_name, code.co_code, code.co_names, code.co_varnames, *constants
+
+
+def _codes_of(members: list[Any], module: types.ModuleType, depth: int) -> Iterator[types.CodeType]:
+    """Of the module's functions, also those in its classes and under decorators."""
+    for member in members if depth else ():
+        if type(member) is types.FunctionType and member.__globals__ is vars(module):
+            if member.__code__.co_filename == module.__file__:
+                yield member.__code__
+        elif type(member) in (staticmethod, classmethod, property):
+            inner = member.fget if type(member) is property else member.__func__
+            yield from _codes_of([inner], module, depth - 1)
+        elif issubclass(type(member), type) and member.__module__ == module.__name__:
+            yield from _codes_of(list(vars(member).values()), module, depth - 1)
+        if callable(member) and "__wrapped__" in files.namespace(member):
+            yield from _codes_of([member.__wrapped__], module, depth - 1)
+
+
+class _Importer(threading.local):
+    """A worker's finder, ahead of the one for `sys.path`."""
+
+    taken = Snapshot({}, {}, {}, 0.0)
+    after_import: ClassVar[Callable[[list[str]], None]]
+    notices = Notices()
 
     def __init__(self) -> None:
-        self.snapshot = Snapshot({}, {}, 0.0)
-        self.after_import: Callable[[], None] = lambda: None
-        self._thread = threading.local()
-        self._notices = Notices()
+        self.unfinished: list[str] = []  # The modules that this thread is importing.
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        candidates = (
-            os.path.realpath(os.path.join(folder, name.rpartition(".")[2] + ending))
-            for folder in path or sys.path
-            for ending in (".py", "/__init__.py")
-        )
-        texts, paths, _ = self.snapshot
-        file = paths.get(name) or next(filter(texts.__contains__, candidates), None)
-        return importlib.util.spec_from_file_location(name, file) if file else None
+        if isinstance(source := self.taken.modules.get(name), str):
+            raise WorkerError(source)
+        if source is None:
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            finders: list[Any] = [(each, path) for each in later if hasattr(each, "find_spec")]
+            # A package such as OpenCV's imports another module of its own name.
+            if name in self.taken.folders and name not in self.unfinished:
+                finders.insert(0, (PathFinder, [self.taken.folders[name]]))
+            specs = (finder.find_spec(name, at, target) for finder, at in finders)
+            spec: ModuleSpec | None = next(filter(None, specs), None)
+            if spec is not None:
+                if type(spec.loader) is SourceFileLoader:
+                    spec.loader = Loader(name, spec.loader.path)
+                return spec
+            candidates = (  # It may have been deleted.
+                os.path.realpath(os.path.join(folder, name.rpartition(".")[2] + ending))
+                for folder in ((path or sys.path) if self.taken.unread else ())
+                for ending in (".py", "/__init__.py")
+            )
+            if (source := next(filter(None, map(self.taken.unread.get, candidates)), None)) is None:
+                return None
+        return spec_of(name, source.path)
 
-    def get_code(self, original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
-        texts, paths, taken = self.snapshot
-        if name not in paths and files.is_installed(loader.path):
-            return original(loader, name)
-        if (text := texts.get(paths.get(name) or os.path.realpath(loader.path))) is None:
-            if os.path.getmtime(loader.path) > taken:
-                self._notices.say(
-                    f"{loader.path} has been edited since the workers first started, and one of "
-                    "them has now imported it. Import it in the script, so that all run the same."
-                )
-            return original(loader, name)
-        with contextlib.suppress(OSError):
-            if loader.get_data(loader.path) == text:  # Then its cached bytecode will do.
-                return original(loader, name)
-        return loader.source_to_code(text, loader.path)
-
-    def exec_module(self, original: Callable[..., None], loader: Any, module: Any) -> None:
-        self.importing(lambda: original(loader, module))
-
-    def importing(self, step: Callable[[], None]) -> None:
-        """Only after the outermost import is no module half finished."""
-        if getattr(self._thread, "is_importing", False):
-            return step()
-        self._thread.is_importing = True
+    def importing(self, name: str, step: Callable[[], None]) -> None:
+        self.unfinished.append(name)
         try:
             step()
-            self.after_import()
+            _Importer.after_import(self.unfinished[:-1])
         finally:
-            self._thread.is_importing = False
+            self.unfinished.pop()
 
 
 _importer = _Importer()
 
 
-def install(taken: Snapshot, after_import: Callable[[], None]) -> None:
-    """In a worker. `after_import` is also called at once, for what is imported already."""
-    _importer.snapshot, _importer.after_import = taken, after_import
+class Loader(SourceFileLoader):
+    def get_code(self, name: str) -> types.CodeType | None:
+        if (source := _sent(name, self.path)) is None:
+            if (
+                not files.is_installed(self.path)
+                and os.path.getmtime(self.path) > _importer.taken.time
+            ):
+                _importer.notices.say(
+                    f"{self.path} has been edited since the workers first started, and one of "
+                    "them has now imported it. Import it in the script, so that all run the same."
+                )
+            return super().get_code(name)
+        with contextlib.suppress(OSError):
+            if source.code is None and self.get_data(self.path) == source.text:
+                return super().get_code(name)  # Its cached bytecode will do.
+        return source.code or self.source_to_code(source.text, self.path)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        _importer.importing(self.name, lambda: SourceFileLoader.exec_module(self, module))
+
+
+def spec_of(name: str, path: str) -> ModuleSpec | None:
+    """With the text that the script has sent, if this is a worker."""
+    loader = Loader(name, path) if _importer in sys.meta_path else None
+    return importlib.util.spec_from_file_location(name, path, loader=loader)
+
+
+def text_of(name: str) -> bytes:
+    """Of a module that this worker has imported. Empty if it has none."""
+    path = str(files.namespace(sys.modules.get(name)).get("__file__"))
+    if source := _sent(name, path):
+        return source.text
+    return Path(path).read_bytes() if path.endswith(".py") and os.path.isfile(path) else b""
+
+
+def _sent(name: str, path: str) -> Source | None:
+    modules, unread, *_ = _importer.taken
+    source = modules.get(name) or (unread.get(os.path.realpath(path)) if unread else None)
+    return source if isinstance(source, Source) else None
+
+
+def install(taken: Snapshot, after_import: Callable[[list[str]], None]) -> None:
+    """In a worker. `after_import` gets the half-imported modules. It is called at once, too."""
+    _Importer.taken, _Importer.after_import = taken, after_import
     if _importer not in sys.meta_path:
-        sys.meta_path.append(_importer)
-    effects.wrap(SourceFileLoader, "get_code", _importer.get_code)
-    effects.wrap(SourceFileLoader, "exec_module", _importer.exec_module)
-    _importer.importing(lambda: None)
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _importer)
+    _importer.importing("", lambda: None)

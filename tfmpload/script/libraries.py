@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import linecache
+import os
 import pickle
-import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from tfmpload.script import files
-from tfmpload.script.values import Address, Setting, is_done_flag, is_of_this_process
-from tfmpload.script.walk import ATOMS, Reach
+from tfmpload.script import files, syntax
+from tfmpload.script.importing import Snapshot, Source
+from tfmpload.script.settling import Values
+from tfmpload.script.values import MISSING, Address, Setting, role_of
+from tfmpload.script.walk import ATOMS, Reach, codes_in
 
 # These have thousands of modules, and no switch that isn't in the table below.
 _LEFT_OUT = frozenset({"tensorflow", "keras", "ray", "tfmpload", "absl", "sympy", "jax"})
-_OF_THE_PROCESS = re.compile("thread|worker|cpu|device|version", re.IGNORECASE)
+# A worker runs on these, and has its own streams, variables, handlers and filters.
+_WORKERS_OWN = frozenset({"logging", "os", "ray", "sys", "tfmpload", "warnings"})
 _LONGEST_TEXT = 4096
-_ALIASED = (bool, int, float, complex, str, object)  # As in `np.int = int`, for old code.
+_JAX = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 _KERAS = ("floatx", "epsilon", "image_data_format")
 
 Options = dict[Any, Any]
@@ -93,7 +98,8 @@ _CONFIGURATIONS = {
     "csv": _pair("field_size_limit", "field_size_limit"),
     "cv2": _pair("useOptimized", "setUseOptimized"),
     "jax": _Configuration(
-        lambda m: {"jax_enable_x64": m.config.jax_enable_x64}, lambda m, k, v: m.config.update(k, v)
+        lambda m: {k: v for k in _JAX if (v := getattr(m.config, k, None)) is not None},
+        lambda m, k, v: m.config.update(k, v),
     ),
     "keras": _Configuration(
         lambda m: {name: getattr(m.config, name)() for name in _KERAS},
@@ -125,33 +131,95 @@ class Switches(NamedTuple):
     options: dict[str, dict[Any, bytes]]
 
 
-def switches(reach: Reach) -> tuple[Switches, list[Setting]]:
-    """In the script. Only a worker can tell which of them differ from a fresh import.
-
-    It also gives the script's own functions that stand in the place of a library's.
-    """
-    attributes, patches = {}, []
-    for name, module in sys.modules.copy().items():
-        root, names = name.partition(".")[0], files.namespace(module).copy()
-        if root in _LEFT_OUT or root in sys.stdlib_module_names or "._" in f".{name}":
-            continue
-        if names.get("__name__") != name or files.is_own(name):
-            continue
-        found: dict[tuple[str, ...], Any] = {(key,): value for key, value in _public(names)}
-        for key, value in names.items():
-            if type(value) is types.FunctionType and value.__module__ == "__main__":
-                patches.append(Setting(Address(name, (key,)), value, False))
-            elif name in reach.libraries and _is_used_class(key, value, reach):
-                found.update({(key, own): switch for own, switch in _public(vars(value))})
-        if found:
-            attributes[name] = pickle.dumps(found)
+def switches(reach: Reach) -> Switches:
+    """In the script. Only a worker can tell which of them differ from a fresh import."""
+    attributes, role = {}, functools.lru_cache(None, typed=True)(role_of)
+    for name in filter(_has_switches, sys.modules.copy()):
+        if found := _switches_of(name, reach):
+            attributes[name] = pickle.dumps([(k, value, role(value)) for k, value in found.items()])
     configurations = [name for name in _CONFIGURATIONS if name in sys.modules]
-    return Switches(attributes, {name: _options_of(name) for name in configurations}), patches
+    return Switches(attributes, {name: _options_of(name) for name in configurations})
 
 
-def _is_used_class(name: str, value: Any, reach: Reach) -> bool:
-    is_class = issubclass(type(value), type)
-    return is_class and (name in reach.names or any(value is k for k in reach.library_classes))
+def state(reach: Reach, names: list[str]) -> list[Any]:
+    """Of the libraries that the code refers to, and of those that were `configured`."""
+    found = [
+        pickle.dumps(_switches_of(name, reach)) for name in reach.libraries if _has_switches(name)
+    ]
+    return [*found, *(_CONFIGURATIONS[name].read(sys.modules[name]) for name in names)]
+
+
+def configured() -> list[str]:
+    """Without what is set for each thread, as a pass may begin on any."""
+    return [
+        n for n in _CONFIGURATIONS if n in sys.modules and n not in _PER_THREAD and _options_of(n)
+    ]
+
+
+def _has_switches(name: str) -> bool:
+    root = name.partition(".")[0]
+    if root in _LEFT_OUT or root in sys.stdlib_module_names or "._" in f".{name}":
+        return False
+    return files.namespace(sys.modules.get(name)).get("__name__") == name and not files.is_own(name)
+
+
+def _switches_of(name: str, reach: Reach) -> dict[tuple[str, ...], Any]:
+    """The public numbers and strings of a module, and of its classes that the code uses."""
+    names = files.namespace(sys.modules.get(name)).copy()
+    found: dict[tuple[str, ...], Any] = {(key,): value for key, value in _public(names)}
+    for key, value in names.items() if name in reach.libraries else ():
+        is_class = issubclass(type(value), type)
+        if is_class and (key in reach.names or any(value is k for k in reach.library_classes)):
+            found.update({(key, own): switch for own, switch in _public(vars(value))})
+    return found
+
+
+def changed_by_script() -> Iterator[Address]:
+    """Also its functions that stand in a library, however they have come there."""
+    yield from changed_in_the_scripts_text()
+    for name in filter(_has_switches, sys.modules.copy()):
+        for key, value in files.namespace(sys.modules.get(name)).copy().items():
+            if type(value) is types.FunctionType and value.__module__ == "__main__":
+                yield Address(name, (key,))
+
+
+def changed_in_the_scripts_text() -> Iterator[Address]:
+    scope = files.namespace(sys.modules.get("__main__"))
+    entries: list[Any] = list(linecache.cache.values())
+    texts = [
+        each[2] for each in entries if len(each) == 4 and each[1] is None
+    ]  # A notebook's cells.
+    texts.append(linecache.getlines(scope.get("__file__") or ""))
+    if "-c" in sys.orig_argv[:-1]:
+        texts.append([sys.orig_argv[sys.orig_argv.index("-c") + 1]])
+    for lines in texts:
+        yield from _changed_by("".join(lines).encode(errors="replace"), scope)
+
+
+def changed_by_modules(taken: Snapshot) -> Iterator[Address]:
+    for name, source in taken.modules.items():
+        if isinstance(source, Source):
+            yield from _changed_by(source.text, files.namespace(sys.modules.get(name)))
+
+
+def _changed_by(text: bytes, scope: Mapping[str, Any]) -> Iterator[Address]:
+    """What this text of the user's, which has these globals, assigns or changes in libraries."""
+    imported = {name: sys.modules.get(full) for full, name in syntax.imports(text)}
+    for (first, *names), is_assigned in syntax.changed_names(text):
+        value, address = scope.get(first, imported.get(first)), None
+        for name in names:
+            if issubclass(type(value), types.ModuleType):
+                address = Address(value.__name__, ())
+            elif address is None and issubclass(type(value), type):
+                address = Address(str(value.__module__), tuple(value.__qualname__.split(".")))
+            address = address and address.inner(name)
+            value = files.namespace(value).get(name, MISSING)
+        if address is None or value is MISSING or address.get() is not value:
+            continue
+        is_library = address.module.partition(".")[0] not in _WORKERS_OWN
+        is_changed = is_assigned or type(value) in (dict, list, set)
+        if is_library and is_changed and not files.is_own(address.module):
+            yield address
 
 
 def _public(names: Any) -> Iterator[tuple[str, Any]]:
@@ -165,7 +233,7 @@ def _is_switch(value: Any) -> bool:
         return len(value) <= _LONGEST_TEXT
     if kind is tuple:
         return len(value) <= 8 and ATOMS.issuperset(map(type, value))
-    return kind in ATOMS or (kind is type and value in _ALIASED)
+    return kind in ATOMS
 
 
 def _options_of(name: str) -> dict[Any, bytes]:
@@ -192,28 +260,41 @@ class Libraries:
         while names := sys.modules.keys() & {*self._attributes, *self._options}:
             for name in names:
                 if (data := self._attributes.pop(name, None)) is not None:
-                    for key, value in pickle.loads(data).items():
-                        _switch(Address(name, key), value)
+                    for key, value, role in pickle.loads(data):
+                        _switch(Setting(Address(name, key), value, role))
                 _configure(name, self._options.pop(name, {}))
+        # The user's module may have pinned the trainer's platform as it was imported.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        if (
+            getattr(jax := getattr(sys.modules.get("jax"), "config", None), "jax_platforms", "cpu")
+            != "cpu"
+        ):
+            jax.update("jax_platforms", "cpu")  # type: ignore[union-attr]
 
     def apply_to_thread(self) -> None:
         for name in sys.modules.keys() & _PER_THREAD:
             _configure(name, self._shipped.options.get(name, {}))
 
 
-def _switch(address: Address, value: Any) -> None:
-    own, name = address.get(), address.names[-1]
+def _switch(setting: Setting) -> None:
+    own, value = setting.address.get(), setting.value
     if _is_switch(own) and (type(own), own) != (type(value), value):
-        is_meant = not (
-            _OF_THE_PROCESS.search(name)
-            or is_of_this_process(name, value)
-            or is_done_flag(address, value)
-        )
-    else:
-        is_meant = value in _ALIASED and name not in files.namespace(address.owner())
-    if is_meant:
-        with contextlib.suppress(AttributeError, TypeError):
-            setattr(address.owner(), name, value)
+        Values.current.settle(setting._replace(is_lazy=_is_set_up_on_first_use(setting)))
+
+
+def _is_set_up_on_first_use(setting: Setting) -> bool:
+    """Whether the library's code that gives the name its value does other work too."""
+    name, scope = setting.address.names[-1], vars(sys.modules[setting.address.module])
+    members = [*scope.values()]
+    members += [m for each in members if issubclass(type(each), type) for m in vars(each).values()]
+    functions = [m.__func__ if type(m) in (staticmethod, classmethod) else m for m in members]
+    own = [f for f in functions if type(f) is types.FunctionType and f.__globals__ is scope]
+    found = syntax.first_use_setters([c for f in own for c in codes_in(f.__code__)], name)
+    others = {other for code in found for other in code.co_names} - {name}
+    if setting.role or (type(setting.value) in (bool, int) and setting.value == 1):
+        return bool(others)
+    # Any other value is as likely a default that the script has replaced, and is needed at once.
+    return any(other[:1] == "_" and not callable(scope.get(other, abs)) for other in others)
 
 
 def _configure(name: str, options: dict[Any, bytes]) -> None:

@@ -1,113 +1,116 @@
-"""Carries the values in the user's modules and classes to a worker, which imports them afresh.
+"""The values in the user's modules and classes, and the form in which they travel.
 
-Each value travels on its own, so one that can't be pickled holds up no other. A worker keeps what
-its own import has made wherever that is the same.
+A worker imports those modules afresh, and then gets each value on its own: see `settling.py`.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import enum
-import functools
-import importlib
+import io
+import os
 import re
+import stat
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfmpload import system
+from tfmpload.checks import is_a
 from tfmpload.script import files
-from tfmpload.script.importing import own_modules
-from tfmpload.script.notices import Notices
-from tfmpload.script.walk import ATOMS, Reach, codes_in, operands
+from tfmpload.script.walk import ATOMS, LONG
+
+MISSING: Any = object()
+HIGH_ADDRESS = 1 << 32  # From here on, a number lies in a process's memory hardly ever by chance.
 
 _MOST_PLAIN_PARTS = 2000
 _MOST_PLAIN_BYTES = 1 << 20
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
-_MISSING: Any = object()
-_ACCELERATOR = re.compile(r"(cuda|mps|xpu|/?(device:)?gpu)(:\d+)?", re.IGNORECASE)
-_ADDRESSES = range(0x5500 << 32, 0x8000 << 32)  # Where x86-64 has its heap and its libraries.
-_ABOUT_THE_PROCESS = re.compile("(^|_)(pid|fd|fileno)(_|$)", re.IGNORECASE)
-_ABOUT_ACCELERATORS = re.compile("cuda|gpu", re.IGNORECASE)
+_DEVICE = re.compile(r"/?(device:)?(?:(cpu)|cuda|mps|xpu|gpu)(:\d+)?", re.IGNORECASE)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Address(NamedTuple):
-    """Where a value lies: in a module, or in a class or function of that."""
+    """Where a value lies: in a module, or in a class, function, object or dict of that."""
 
     module: str
-    names: tuple[str, ...]
+    names: tuple[Any, ...]
 
     def __str__(self) -> str:
-        return ".".join([self.module, *self.names])
+        return ".".join([self.module, *map(str, self.names)])
+
+    def inner(self, name: Any) -> Address:
+        return Address(self.module, (*self.names, name))
 
     def owner(self) -> Any:
-        owner: Any = sys.modules[self.module]
+        owner: Any = sys.modules.get(self.module)
         for name in self.names[:-1]:
-            owner = files.namespace(owner).get(name)
+            owner = _entries(owner).get(name)
         return owner
 
     def get(self) -> Any:
         if self.names[-1] in _DEFAULTS:
-            return getattr(self.owner(), self.names[-1], _MISSING)
-        return files.namespace(self.owner()).get(self.names[-1], _MISSING)
+            return getattr(self.owner(), self.names[-1], MISSING)
+        return _entries(self.owner()).get(self.names[-1], MISSING)
+
+
+def _entries(owner: Any) -> Mapping[Any, Any]:
+    return owner if type(owner) is dict else files.namespace(owner)
 
 
 class Setting(NamedTuple):
     address: Address
-    value: Any
-    is_named: bool  # By code that the workers run.
+    value: Any  # On its way to a worker, an atom or a `Shipped`.
+    role: str = ""  # See `role_of`.
+    is_used: bool = False  # The code that the workers run mentions it.
+    is_lazy: bool = False  # That code sets it on first use.
 
 
 class Shipped(NamedTuple):
-    """A value that is no atom. `open` is None if it could not be pickled."""
+    """A value that is no atom. `open` is None if it could not be pickled.
+
+    With `parts`, it holds something that only a worker can make. So the worker keeps its own object
+    of this kind, and sets the parts in that.
+    """
 
     kind: str
     open: Callable[[], Any] | None
-    is_large: bool = False
+    is_large: bool
+    parts: list[Setting] | None
 
 
-class Link(NamedTuple):
-    """Stands in a pickle for a module's value, so that it stays one object in the worker."""
-
-    address: Address
-
-    def __reduce__(self) -> Any:
-        return _linked, (self.address,)
-
-
-def settings_of(reach: Reach) -> Iterator[Setting]:
-    """The values that the code names. Small data travels in any case, as for `getattr`."""
-    for name, module in own_modules().items():
-        if files.namespace(module).get("__name__") != name:  # Another name for a module.
-            continue
-        for address, value in _members(Address(name, ()), module):
-            last = address.names[-2 if address.names[-1] in _DEFAULTS else -1]
-            is_named = name in reach.modules and (last in reach.names or last == "__init__")
-            if (is_named or _is_plain(value)) and not is_of_this_process(last, value):
-                yield Setting(address, value, is_named)
-
-
-def _members(place: Address, owner: Any) -> Iterator[tuple[Address, Any]]:
+def members(place: Address, owner: Any) -> Iterator[tuple[Address, Any]]:
+    """The values of a module, with those in the classes and functions that it defines."""
     for name, value in list(files.namespace(owner).items()):
-        address, kind = Address(place.module, (*place.names, name)), type(value)
+        address, kind = place.inner(name), type(value)
         inner = value.__func__ if kind in (staticmethod, classmethod) else value
-        if issubclass(kind, types.ModuleType) or not isinstance(name, str):
+        if not isinstance(name, str) or name.startswith(("_abc_", "__annotate")):
             continue
-        if _is_defined_at(inner, address):
-            if issubclass(kind, type) and not issubclass(value, enum.Enum):
-                yield from _members(address, value)
-            elif kind is types.FunctionType:
-                for part in _DEFAULTS:
-                    if not _has_only_atoms(defaults := getattr(value, part)):
-                        yield Address(place.module, (*address.names, part)), defaults
-        elif not name.startswith(("__", "_abc_")):
-            is_descriptor = place.names and hasattr(kind, "__get__") and not callable(value)
-            if not is_descriptor:
+        if issubclass(kind, types.ModuleType):
+            if str(files.namespace(value).get("__name__")).rpartition(".")[2] != name:
                 yield address, value
+        elif not _is_defined_at(inner, address):
+            is_descriptor = place.names and hasattr(kind, "__get__") and not callable(value)
+            if not is_descriptor and not name[:2] == name[-2:] == "__":
+                yield address, value
+        elif kind is types.FunctionType:
+            yield from members(address, value)
+            yield from [
+                (address.inner(n), getattr(value, n)) for n in _DEFAULTS if getattr(value, n)
+            ]
+        elif issubclass(kind, type) and not issubclass(value, enum.Enum):
+            yield from members(address, value)
+
+
+def name_of(address: Address) -> Any:
+    """The name by which code refers to it. For defaults, that is their function's."""
+    return address.names[-2 if address.names[-1] in _DEFAULTS else -1]
 
 
 def _is_defined_at(value: Any, address: Address) -> bool:
@@ -119,11 +122,8 @@ def _is_defined_at(value: Any, address: Address) -> bool:
     return (module, name) == (address.module, ".".join(address.names))
 
 
-def _has_only_atoms(values: Any) -> bool:
-    return ATOMS.issuperset(map(type, values.values() if type(values) is dict else values or ()))
-
-
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether it is small data, which costs next to nothing to send."""
     parts = [value]
     for part in parts:
         kind = type(part)
@@ -131,7 +131,7 @@ def _is_plain(value: Any) -> bool:
             continue
         if kind is np.ndarray and not part.dtype.hasobject and part.nbytes <= _MOST_PLAIN_BYTES:
             continue
-        if kind in (types.SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind):
+        if kind in _RECORDS or dataclasses.is_dataclass(kind):
             part = files.namespace(part)
         elif not issubclass(kind, (list, tuple, set, frozenset, dict)):
             return False
@@ -141,99 +141,46 @@ def _is_plain(value: Any) -> bool:
     return True
 
 
-def is_of_this_process(name: str, value: Any) -> bool:
-    """A worker has its own id, descriptors and addresses, and no GPU."""
+def is_open_to_parts(value: Any) -> bool:
+    """Whether all of its entries or attributes can be set one by one."""
+    if (kind := type(value)) is dict:
+        return len(value) <= LONG and ATOMS.issuperset(map(type, value))
+    is_own = files.is_own(str(kind.__module__)) and not issubclass(kind, type)
+    return kind in _RECORDS or is_own
+
+
+def parts_of(value: Any) -> dict[Any, Any]:
+    """Of a library's object, only the public numbers and strings."""
+    if is_open_to_parts(value):
+        return dict(_entries(value))
+    names = {} if files.is_standard(str(type(value).__module__)) else files.namespace(value)
+    return {n: part for n, part in names.items() if type(part) in ATOMS and str(n)[:1] != "_"}
+
+
+def kind_of(value: Any) -> str:
+    """All that can be told of a handle: its class, and the file that it reads."""
+    about = None
+    with contextlib.suppress(Exception):
+        if isinstance(value, io.IOBase) and not value.writable():
+            about = os.path.basename(value.name)  # type: ignore[attr-defined]
+        elif is_a(value, "sqlite3", "Connection"):
+            about = os.path.basename(value.execute("PRAGMA database_list").fetchone()[2])
+    return type(value).__qualname__ + (f" of {about}" if about else "")
+
+
+def role_of(value: Any) -> str:
+    """What the value would stand for in this process alone, if anything. It may be chance."""
     kind = type(value)
     if kind is str or (kind.__module__, kind.__name__) == ("torch", "device"):
-        return bool(_ACCELERATOR.fullmatch(str(value)))
-    if kind is int and (value in _ADDRESSES or _ABOUT_THE_PROCESS.search(name)):
-        return True
-    return kind in (bool, int) and bool(_ABOUT_ACCELERATORS.search(name))
-
-
-def is_done_flag(address: Address, value: Any) -> bool:
-    """Whether it says that something has been set up, which a worker has yet to do for itself."""
-    is_flag = value is True or (type(value) is int and address.names[-1].startswith("_"))
-    return is_flag and is_lazy(address)
-
-
-def is_lazy(address: Address) -> bool:
-    """Whether a function both looks at the name and assigns it, as in `if _x is None: _x = ...`."""
-    name, place = address.names[-1], "ATTR" if len(address.names) > 1 else "GLOBAL"
-    for member in list(files.namespace(address.owner()).values()):
-        function = member.__func__ if type(member) in (staticmethod, classmethod) else member
-        for code in codes_in(function.__code__) if type(function) is types.FunctionType else ():
-            steps = (f"LOAD_{place}", f"STORE_{place}") if name in code.co_names else ()
-            if steps and all(name in operands(code, step) for step in steps):
-                return True
-    return False
-
-
-class Values:
-    """In a worker, the values that still wait for their module to be imported.
-
-    `is_same` tells whether two values that are no atoms pickle alike.
-    """
-
-    current: Values
-
-    def __init__(self, shipped: dict[Address, Any], is_same: Callable[[Any, Any], bool]) -> None:
-        self._waiting: dict[str, dict[Address, Any]] = {}
-        for address, value in shipped.items():
-            self._waiting.setdefault(address.module, {})[address] = value
-        self._is_same, self._notices = is_same, Notices()
-        self._lost: list[tuple[Address, str]] = []
-        self._is_set_up = False
-        Values.current = self
-
-    def apply(self) -> None:
-        """A value may import further modules as it is unpickled."""
-        while names := [name for name in list(self._waiting) if name in sys.modules]:
-            for name in names:
-                for address in list(self._waiting.get(name, ())):
-                    self.apply_one(address)
-                self._waiting.pop(name, None)
-        if self._is_set_up:
-            self.report_lost()
-
-    def apply_one(self, address: Address) -> None:
-        value = self._waiting.get(address.module, {}).pop(address, _MISSING)
-        if value is _MISSING or address.owner() is None:
-            return
-        own = address.get()
-        if type(value) is not Shipped:
-            if type(own) is not type(value) or (own != value and not is_done_flag(address, value)):
-                self._set(address, value)
-            return
-        try:
-            opened = _MISSING if value.open is None else value.open()
-        except Exception:
-            opened = _MISSING
-        if opened is _MISSING:
-            self._lost.append((address, value.kind))
-        elif value.is_large or own is _MISSING or not self._is_same(own, opened):
-            self._set(address, opened)
-
-    def report_lost(self) -> None:
-        """Call it after `setup`, which may have made the values that could not travel."""
-        self._is_set_up, lost, self._lost = True, self._lost, []
-        for address, kind in lost:
-            if type(address.get()).__qualname__ != kind and not is_lazy(address):
-                self._notices.say(
-                    f"{address} is a {kind} in the script, which can't be sent to the workers. "
-                    "They have what its module's import gives. If load needs it, set it in setup()."
-                )
-
-    def _set(self, address: Address, value: Any) -> None:
-        try:
-            setattr(address.owner(), address.names[-1], value)
-        except (AttributeError, TypeError):
-            self._lost.append((address, type(value).__qualname__))
-
-
-def _linked(address: Address) -> Any:
-    module = importlib.import_module(address.module)
-    if not address.names:
-        return vars(module)
-    Values.current.apply_one(address)
-    return functools.reduce(getattr, address.names, module)
+        found = _DEVICE.fullmatch(str(value))
+        return "" if found is None else "cpu" if found[2] else "accelerator"
+    if kind is not int or not 2 < value < 1 << 63:
+        return ""
+    if value == os.getpid():
+        return "pid"
+    if value >= 1 << 16:
+        return "address" * system.is_mapped(value)
+    try:
+        return f"descriptor {stat.S_IFMT(os.fstat(value).st_mode)}"
+    except OSError:
+        return ""

@@ -15,7 +15,7 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import PosixPath, WindowsPath
 from typing import Any, NamedTuple
 
@@ -25,11 +25,11 @@ from tfmpload.script import files
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, PosixPath, WindowsPath})
 LONG = 1024  # A container with more entries is data, and its first few stand for the rest.
+MOST_VISITS = 30_000
 CACHED_FUNCTION = type(functools.cache(abs))
 
 _FIRST_FEW = 8
 _SHORT = 32  # The entries of a longer container wait until all code has been seen.
-_MOST_VISITS = 30_000
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _SEQUENCES = (list, tuple, collections.deque)
 # The only objects of the standard library, beside containers, that hold the user's own.
@@ -59,6 +59,12 @@ class Visit(NamedTuple):
     path: str
     holder: Visit | None  # None for a root, and for what a module or a class holds.
 
+    def holders(self) -> Iterator[Any]:
+        visit = self.holder
+        while visit is not None:
+            yield visit.value
+            visit = visit.holder
+
 
 class Reach:
     """All that can be reached from the roots, nearest first.
@@ -69,18 +75,28 @@ class Reach:
         modules: The user's modules that a worker has to import for it.
         libraries, library_classes: The installed ones that it refers to.
         key_types: The classes whose instances are keys of a dict or members of a set.
+        long: The ids of the containers of which only the first few entries were followed.
     """
 
     def __init__(
         self,
         roots: Mapping[str, Any],
         entries_of: Callable[[Any], Entries | None] = lambda _: None,
-        most: int = _MOST_VISITS,
+        most: int = MOST_VISITS,
+        *,
+        by_names: Iterable[str] | None = None,
+        whole: Container[int] = (),
     ) -> None:
-        """`entries_of` may say what a value holds, in place of the walk's own rules."""
-        self._most = most
+        """`entries_of` may say what a value holds, in place of the walk's own rules.
+
+        With `by_names`, a module leads only to its members of these names, and to those that the
+        code mentions. `whole` has the ids of long containers that are followed to their end.
+        """
+        self._most, self._whole = most, whole
+        self._by_names: list[types.ModuleType] | None = None if by_names is None else []
+        self.long: set[int] = set()
         self.visits: list[Visit] = []
-        self.names: set[str] = set()
+        self.names = set(by_names or ())
         self.imports: set[str] = set()
         self.modules: dict[str, types.ModuleType] = {}
         self.libraries: dict[str, types.ModuleType] = {}
@@ -91,13 +107,19 @@ class Reach:
         self._next: collections.deque[Visit] = collections.deque()
         self._later: collections.deque[Visit] = collections.deque()
         self._add("", roots.items())
-        while (queue := self._next or self._later) and len(self.visits) < most:
+        while (queue := self._next or self._later or self._named()) and len(self.visits) < most:
             self.visits.append(visit := queue.popleft())
             if (entries := entries_of(visit.value)) is None:
                 self._expand(visit)
             else:
                 self._add(visit.path, entries, visit)
                 self._add("", [("class", type(visit.value))])
+
+    def _named(self) -> collections.deque[Visit]:
+        for module in self._by_names or ():
+            members = members_of(files.namespace(module))
+            self._add(module.__name__, [pair for pair in members if pair[0] in self.names])
+        return self._next
 
     def _add(
         self, path: str, entries: Entries, holder: Visit | None = None, *, waits: bool = False
@@ -117,7 +139,10 @@ class Reach:
             name = files.namespace(value).get("__name__", "")
             self._note_module(name)
             if self._is_own(name) and name != "__main__":
-                self._add(name, _members(files.namespace(value)))
+                if self._by_names is None:
+                    self._add(name, members_of(files.namespace(value)))
+                else:
+                    self._by_names.append(value)
         elif issubclass(kind, type):
             self._class(value)
         elif kind in _WRAPPERS:
@@ -167,7 +192,7 @@ class Reach:
         if is_importable(kind) or not self._is_own(module):
             self._note_module(module)
         if self._is_own(module):
-            self._add(f"{module}.{kind.__name__}", _members(vars(kind)))  # Pickling keeps that.
+            self._add(f"{module}.{kind.__name__}", members_of(vars(kind)))  # Pickling keeps that.
         else:
             self.library_classes.append(kind)
         self._add("", [(base.__name__, base) for base in kind.__bases__])
@@ -181,7 +206,7 @@ class Reach:
             return True
         if issubclass(kind, dict) or (is_packed and issubclass(kind, Mapping)):
             items, count = (value.items(), len(value)) if is_packed else _of(dict, value, "items")
-            pairs = list(itertools.islice(items, count if count <= LONG else _FIRST_FEW))
+            pairs = list(self._followed(value, items, count))
             self.key_types.update(type(key) for key, _ in pairs)
             entries = [(k if type(k) in ATOMS else n, v) for n, (k, v) in enumerate(pairs)]
         else:
@@ -191,11 +216,15 @@ class Reach:
                 items, count = value, len(value)
             else:
                 return False
-            entries = list(
-                enumerate(itertools.islice(items, count if count <= LONG else _FIRST_FEW))
-            )
+            entries = list(enumerate(self._followed(value, items, count)))
         self._add(visit.path, entries, visit, waits=count > _SHORT)
         return True
+
+    def _followed(self, container: Any, items: Iterable[Any], count: int) -> Iterable[Any]:
+        if count > LONG and id(container) not in self._whole:
+            self.long.add(id(container))
+            count = _FIRST_FEW
+        return itertools.islice(items, count)
 
     def _instance(self, visit: Visit) -> None:
         value, kind = visit.value, type(visit.value)
@@ -258,5 +287,10 @@ def _of(base: type, container: Any, method: str) -> tuple[Iterable[Any], int]:
     return getattr(base, method)(container), base.__len__(container)  # type: ignore[attr-defined]
 
 
-def _members(names: Mapping[str, Any]) -> Entries:
-    return [(n, value) for n, value in list(names.items()) if n[:2] != "__" or callable(value)]
+def members_of(names: Mapping[str, Any]) -> Entries:
+    """Of a module or class, without Python's own bookkeeping and its lazy annotations."""
+    return [
+        (name, value)
+        for name, value in list(names.items())
+        if name[:2] != "__" or (callable(value) and not name.startswith("__annotate"))
+    ]

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.script.walk import ATOMS, LONG, Reach, Visit
+from tfmpload.script.walk import ATOMS, LONG, Reach
 from tfmpload.sources.packed import FEWEST_ITEMS, Estimate, Packed, estimate, pack
 
 _PRIVATE_BYTES = 16 << 20  # So much may stay as it is, which is quicker to read.
@@ -226,7 +226,7 @@ def shared_containers(reach: Reach) -> dict[int, Any]:
         value, kind = visit.value, type(visit.value)
         if kind not in (list, tuple, *_MAPPINGS) or len(value) < FEWEST_ITEMS:
             continue
-        holders = list(_holders(visit))
+        holders = list(visit.holders())
         if covered & set(map(id, holders)) or any(map(_pickles_itself, holders)):
             continue
         guess = estimate(items := list(value.values()) if kind in _MAPPINGS else value)
@@ -240,12 +240,6 @@ def shared_containers(reach: Reach) -> dict[int, Any]:
         if left > _PRIVATE_BYTES and (stand_in := _stand_in(value, items, guess)) is not None:
             stand_ins[id(value)], left = stand_in, left - nbytes
     return stand_ins
-
-
-def _holders(visit: Visit) -> Iterator[Any]:
-    while visit.holder is not None:
-        visit = visit.holder
-        yield visit.value
 
 
 def _pickles_itself(holder: Any) -> bool:

@@ -194,11 +194,8 @@ class Packing:
     ) -> None:
         self._batch_size = batch_size
         self.pack, self.bundles, self.max_errors = pack, bundles, max_errors
-        self.executor, self.fill, self.begin_pass = (
-            bundles.executor,
-            bundles.fill,
-            bundles.begin_pass,
-        )
+        self.executor, self.fill = bundles.executor, bundles.fill
+        self._may_have_changed = False  # The user's code or data, since `_pass` has loaded.
         self.checker = Checker(is_rowwise=True)
         self.batch_bytes: int | None = None
         self._most = 1  # In a group. Large batches would only be copied once more.
@@ -212,6 +209,9 @@ class Packing:
         assert isinstance(plan, PackedPlan)
         with self._lock():
             own, self._pass = self._pass, None  # After any exception, the next call starts anew.
+            if self._may_have_changed and self.bundles.take_up_changes():
+                own = None
+            self._may_have_changed = False
             if own is None or own.plan is not plan or own.position != position:
                 own = _Pass(self, plan, position)
             own.gives_up = gives_up
@@ -224,9 +224,13 @@ class Packing:
             spec, arrays = self._arrays([row for batch in batches for row in batch.rows])
             first, count = batches[0], len(batches)
             self._pass = None if first.ends_epoch else own
+            self._may_have_changed |= first.ends_epoch
         shapes = [((len(first.rows), self.pack.length),) * len(arrays)] * count
         tables = [array.reshape(count, -1) for array in arrays]
         return Group(spec, tables, shapes, first.ends_epoch, first.bad)
+
+    def begin_pass(self) -> None:
+        self._may_have_changed = True
 
     def start(self, plan: Plan, position: At, *, loads: bool = True) -> None:
         assert isinstance(plan, PackedPlan)

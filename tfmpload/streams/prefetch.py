@@ -111,6 +111,17 @@ class FlowPrefetcher(Prefetcher):
             finally:
                 lock.release()
 
+    def take_up_changes(self) -> bool:
+        with self._reading():
+            track = self._track
+            was_intact = track is not None and track.is_intact
+            if track is not None:
+                track.is_intact = False  # Its items may be outdated, so they are read again.
+            has_changed = super().take_up_changes()
+            if track is not None and (self.executor.in_caller or not has_changed):
+                track.is_intact = was_intact
+        return has_changed
+
     def close(self) -> None:
         super().close()
         lock = self._reading()

@@ -26,6 +26,7 @@ mappable_bytes = _own.mappable_bytes
 resize_space = _own.resize_space
 map_segment = _own.map_segment
 free_pages = _own.free_pages
+is_mapped = _own.is_mapped
 
 # The parent's side of workers.
 wait_for_item = _own.wait_for_item

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 _NICENESS = 5
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC = _MS_ASYNC = 1
 _PUNCH_HOLE, _F_PUNCHHOLE = 3, 99  # The mode of Linux's `fallocate`, and the command of macOS.
 
 # Conda's Python has no `os.memfd_create`, and a temporary file would be written to the disk.
@@ -228,6 +228,12 @@ def ask_for_stack(pid: int) -> None:
 def offer_stack(descriptor: int) -> None:
     """From now on, `ask_for_stack` has this process write its stack there."""
     faulthandler.register(signal.SIGUSR2, descriptor)
+
+
+def is_mapped(address: int) -> bool:
+    """Whether this process has memory at that address."""
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    return bool(ctypes.CDLL(None).msync(page, ctypes.c_size_t(1), _MS_ASYNC) == 0)
 
 
 def become_worker() -> tuple[list[socket.socket], list[int]]:

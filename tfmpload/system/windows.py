@@ -38,7 +38,7 @@ _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 _TEMPORARY = 0x04000100  # It stays in the cache if it can, and is deleted when it is closed.
 _LOCKED_BYTE = 1 << 40  # A lock keeps out readers, so it lies where there is nothing to read.
 _APPEND_TRIES = 50
-_MEM_RESET, _PAGE_NOACCESS = 0x80000, 1
+_MEM_COMMIT, _MEM_RESET, _PAGE_NOACCESS = 0x1000, 0x80000, 1
 _EVENT_MODIFY_STATE = 2
 _EXTENDED_LIMITS = 9
 # A job's processes end when it is closed, and open no dialog when they crash.
@@ -72,6 +72,7 @@ _create_event = _kernel("CreateEventW", _HANDLE, _ADDRESS, _BOOL, _BOOL, wintype
 _open_event = _kernel("OpenEventW", _HANDLE, _DWORD, _BOOL, wintypes.LPCWSTR)
 _set_event = _kernel("SetEvent", _BOOL, _HANDLE)
 _set_priority = _kernel("SetPriorityClass", _BOOL, _HANDLE, _DWORD)
+_query = _kernel("VirtualQuery", ctypes.c_size_t, _ADDRESS, _ADDRESS, ctypes.c_size_t)
 _allocate = _kernel("VirtualAlloc", _ADDRESS, _ADDRESS, ctypes.c_size_t, _DWORD, _DWORD)
 _create_file = _kernel(
     "CreateFileW", _HANDLE, wintypes.LPCWSTR, _DWORD, _DWORD, _ADDRESS, _DWORD, _DWORD, _HANDLE
@@ -272,6 +273,13 @@ def offer_stack(descriptor: int) -> None:
             faulthandler.dump_traceback(descriptor)
 
     threading.Thread(target=watch, name="tfmpload-stack", daemon=True).start()
+
+
+def is_mapped(address: int) -> bool:
+    facts = ctypes.create_string_buffer(48)  # A MEMORY_BASIC_INFORMATION.
+    with contextlib.suppress(OSError):
+        _query(address, facts, len(facts))
+    return bool(struct.unpack_from("I", facts, 32)[0] == _MEM_COMMIT)
 
 
 def become_worker() -> tuple[list[socket.socket], list[int]]:

@@ -1,0 +1,144 @@
+"""Pickles a job, and beside it each of the script's values, so that none holds up another."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from tfmpload.executor import pickling
+from tfmpload.executor.payload import Payload
+from tfmpload.executor.protocol import Job
+from tfmpload.script import files, values
+from tfmpload.script.settling import Link
+from tfmpload.script.usage import Usage
+from tfmpload.script.values import Address, Setting, Shipped
+from tfmpload.script.walk import ATOMS, attributes_of
+from tfmpload.sources.shared import shared_containers
+
+_COMPARED_BYTES = 1 << 20
+_MOST_DEPTH = 6  # Of the parts of a value.
+_LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_NEVER_LINKED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+class Call(NamedTuple):
+    """It is unpickled as the function's result."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> Any:
+        return self.function, self.arguments
+
+
+class Contents:
+    """`patched` is what the user's code has changed in libraries.
+
+    Attributes:
+        modules: The names of all that a worker may import for the pickles so far.
+        handles: The ids of the objects that stay behind, as each worker has its own.
+    """
+
+    def __init__(self, usage: Usage, patched: list[Address]) -> None:
+        reach = usage.reach
+        self.settings: list[Setting] = []
+        self.modules = {*reach.modules, *reach.imports, *usage.used.names.intersection(sys.modules)}
+        self.handles: set[int] = set()
+        self._usage, self._shared = usage, shared_containers(reach)
+        self._locks: dict[int, Call] = {}
+        self._links = {id(vars(m)): Link(Address(name, ())) for name, m in reach.modules.items()}
+        named = [pair for name in reach.modules for pair in usage.values_of(name)]
+        for address, value in named:  # Of an object that has several names, the first counts.
+            is_linked = type(value) not in (*ATOMS, tuple) and usage.is_named(address)
+            if is_linked and not issubclass(type(value), _NEVER_LINKED):
+                self._links.setdefault(id(value), Link(address))
+        self._add([*named, *[(address, address.get()) for address in dict.fromkeys(patched)]])
+
+    def add_values_of(self, modules: Iterable[str]) -> None:
+        for name in modules:
+            is_new = name not in self._usage.reach.modules and name != "__main__"
+            if is_new and name in sys.modules and files.is_own(name):
+                self._add(self._usage.values_of(name))
+
+    def pickled(self, job: Job) -> Payload:
+        """Raises a TypeError that names the part that can't be pickled."""
+        stand_ins = {**self._shared, **self._links}
+        try:
+            return pickling.pack(job, "The loading code", stand_ins, self.modules)
+        except TypeError:
+            for handle in self._opened_on_first_use():
+                self.handles.add(id(handle))
+                stand_ins[id(handle)] = Call(type(None))
+        for name, part in job.parts.items():
+            pickling.pack(part, name, stand_ins)
+        return pickling.pack(job, "The loading code", stand_ins, self.modules)
+
+    def _opened_on_first_use(self) -> list[Any]:
+        """What the script has opened by reading an item itself. Each worker will do the same."""
+        is_lazy = functools.cache(self._usage.sets_on_first_use)
+        return [
+            value
+            for visit in self._usage.reach.visits
+            if values.is_open_to_parts(visit.value)
+            for name, value in attributes_of(visit.value)
+            if type(value) not in ATOMS and is_lazy(name) and self._packed(value) is None
+        ]
+
+    def _add(self, found: Iterable[tuple[Address, Any]]) -> None:
+        self.settings += [self._shipped(self._usage.setting(*pair), ()) for pair in found]
+
+    def _shipped(self, setting: Setting, outer: tuple[int, ...]) -> Setting:
+        """`outer` has the ids of the values that it is a part of."""
+        address, value = setting.address, setting.value
+        if type(value) in ATOMS:
+            return setting
+        link = self._links.get(id(value))
+        is_home = link is None or link.address == address
+        payload, parts = self._packed(value, is_home=is_home), None
+        if payload is None or (is_home and _holds_numbers(value, _MOST_DEPTH // 2)):
+            outer, parts = (*outer, id(value)), []
+            for name, part in values.parts_of(value).items() if len(outer) < _MOST_DEPTH else ():
+                if id(part) not in outer:
+                    inner = self._usage.setting(address.inner(name), part, setting)
+                    parts.append(self._shipped(inner, outer))
+        if payload is None:
+            if type(value) in _LOCKS:
+                self._locks.setdefault(id(value), Call(_LOCKS[type(value)]))
+            if not values.is_open_to_parts(value):
+                self.handles.add(id(value))
+            payload = self._packed(value, with_new_locks=True)
+        elif any(p.role == "address" and p.value >= values.HIGH_ADDRESS for p in parts or ()):
+            payload = None
+        opener = payload and functools.partial(pickling.unpack, payload)
+        is_large = payload is not None and payload.nbytes > _COMPARED_BYTES
+        return setting._replace(value=Shipped(values.kind_of(value), opener, is_large, parts))
+
+    def _packed(
+        self, value: Any, *, is_home: bool = True, with_new_locks: bool = False
+    ) -> Payload | None:
+        stand_ins = {**(self._locks if with_new_locks else {}), **self._shared, **self._links}
+        if is_home and id(value) in self._links:
+            del stand_ins[id(value)]
+            value = self._shared.get(
+                id(value), self._locks.get(id(value), value) if with_new_locks else value
+            )
+        try:
+            return pickling.pack(value, "", stand_ins, self.modules)
+        except TypeError:
+            return None
+
+
+def _holds_numbers(value: Any, depth: int) -> bool:
+    """Whether any of its parts may stand for something in this process, as a pointer does."""
+    parts = values.parts_of(value).values() if depth and values.is_open_to_parts(value) else ()
+    roles = (
+        "address",
+        "pid",
+        "accelerator",
+        *["descriptor"] * files.is_own(type(value).__module__),
+    )
+    return any(values.role_of(p).startswith(roles) or _holds_numbers(p, depth - 1) for p in parts)
