@@ -75,6 +75,11 @@ class Port:
         return isinstance(self._plan, SteeredPlan)
 
     @property
+    def parts(self) -> dict[str, object]:
+        """The user's code and data, by the names of their arguments."""
+        return self._reader.options.parts
+
+    @property
     def params(self) -> Params:
         return self._reader.params
 
