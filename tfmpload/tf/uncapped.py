@@ -2,10 +2,12 @@
 
 Keras cuts off a later epoch that is longer. That is any after a resumed one, and some with `Pack`
 or a random filter. It tells no dataset and no callback of that, so this wraps its private loop.
+Before 3.16, it also runs a part of one more step when such an epoch ends.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,6 +20,7 @@ from tfmpload.loader import port_of
 from tfmpload.tf.origin import origin
 
 _MODULE = "keras.src.trainers.epoch_iterator"
+_FUNCTIONS = {"fit": "train_function", "evaluate": "test_function"}
 
 
 def lift_cap(port: Port) -> None:
@@ -36,26 +39,34 @@ def _uncapped(original: Callable[[Any], Any], epochs: Any) -> Any:
         epochs._num_batches = None
         if not epochs.steps_per_epoch:  # Earlier versions warn of a stream that has simply ended.
             epochs._interrupted_warning = lambda: None
-            if _counts_the_end_as_a_step(epochs):
-                port_of(found.loader).say(
-                    "Before 3.16, Keras can count one optimizer step too many as each epoch of a "
-                    "stream ends, which shifts schedules. Upgrade Keras, or add a "
-                    "CheckpointCallback, which avoids that."
-                )
+        if (call := running_call()) and (name := _FUNCTIONS.get(call.f_code.co_name)):
+            _fetch_before_each_step(call.f_locals.get("self"), name)
     return original(epochs)
 
 
-def _counts_the_end_as_a_step(epochs: Any) -> bool:
-    """The fetch is then in the step's graph, where ops that need no data run though it fails."""
+def _fetch_before_each_step(model: Any, name: str) -> None:
+    """Before 3.16, Keras fetches in the step's graph, where ops that need no data run though the
+    fetch fails. One of them counts the optimizer's steps. This fetches first, as 3.16 does.
+    """
     keras = sys.modules["keras"]
-    return (
-        tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
-        and keras.backend.backend() == "tensorflow"
-        and epochs.steps_per_execution == 1
-        and (call := running_call()) is not None
-        and call.f_code.co_name == "fit"
-        and "_enumerate_iterator" not in vars(epochs)  # CheckpointCallback has set its own.
-    )
+    function: Any = getattr(model, name, None)
+    if (
+        tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+        or keras.backend.backend() != "tensorflow"
+        or not str(getattr(function, "__module__", "")).startswith("keras.")  # It is the user's.
+        or hasattr(function, "__wrapped__")
+        or model.steps_per_execution > 1
+    ):
+        return
+
+    def fetching(iterator: Any) -> Any:
+        if hasattr(iterator, "get_next_as_optional"):
+            if not (fetched := iterator.get_next_as_optional()).has_value():
+                raise StopIteration
+            iterator = iter([fetched.get_value()])
+        return function(iterator)
+
+    vars(model)[name] = functools.update_wrapper(fetching, function, updated=())
 
 
 def running_call() -> FrameType | None:
