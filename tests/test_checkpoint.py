@@ -3,12 +3,14 @@
 import os
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from stateless import Stateless
 from training import compiled_model, noisy_dataset, values
 
 import tfmpload
@@ -19,6 +21,7 @@ from tfmpload.keras.checkpoint.store import Store
 from tfmpload.tf.origin import origin
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-format-1.npz"
+SEEN = weakref.WeakKeyDictionary()  # As an attribute, the list would be saved and restored.
 
 
 class Recorder(keras.Model):
@@ -28,8 +31,11 @@ class Recorder(keras.Model):
         super().__init__()
         self.mix = self.add_weight(shape=(), initializer="zeros", name="mix")
         self.built = True
-        vars(self)["seen"] = []
         self.compile("sgd", run_eagerly=True)
+
+    @property
+    def seen(self):
+        return SEEN.setdefault(self, [])
 
     def train_step(self, batch):
         self.seen.extend(batch.numpy().tolist())
@@ -41,7 +47,7 @@ class Crash(Exception):
     pass
 
 
-class At(keras.callbacks.Callback):
+class At(Stateless):
     """Acts before the given step of this `fit`, counted from 0; by default, it raises."""
 
     def __init__(self, step, action=None):

@@ -14,7 +14,7 @@ from support import wait_until
 from test_checkpoint_state import data, fit, plain, stop_after
 
 import tfmpload
-from tfmpload.keras.checkpoint import archive
+from tfmpload.keras.checkpoint import archive, claim
 from tfmpload.keras.checkpoint.folders import folder_at
 from tfmpload.keras.checkpoint.store import Store
 
@@ -31,14 +31,22 @@ def is_locked(folder):
         other.unlock()
 
 
-def test_a_second_job_is_refused_and_the_first_goes_on(tmp_path):
+@pytest.fixture
+def brief_claims(monkeypatch):
+    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.2)
+
+
+def refuses_a_second_job(folder):
     def second_job(step):
         if step == 1:
-            with pytest.raises(tfmpload.Error, match=f"Another job uses {tmp_path}"):
-                fit(plain(), tmp_path, 1)
+            with pytest.raises(tfmpload.Error, match=f"Another job uses {folder}"):
+                fit(plain(), folder, 1)
 
-    assert int(fit(plain(), tmp_path, 2, at_each_step(second_job)).optimizer.iterations) == 8
-    assert not is_locked(tmp_path)
+    return int(fit(plain(), folder, 2, at_each_step(second_job)).optimizer.iterations) == 8
+
+
+def test_a_second_job_is_refused_and_the_first_goes_on(tmp_path):
+    assert refuses_a_second_job(tmp_path) and not is_locked(tmp_path)
 
 
 def test_a_fit_that_has_raised_gives_its_folder_up(tmp_path):
@@ -65,16 +73,13 @@ def test_a_killed_job_leaves_no_lock_even_if_its_child_lives_on(tmp_path, run_sc
         os.kill(child, signal.SIGKILL)
 
 
-def test_without_locks_a_run_works_and_notices_another_at_its_next_save(tmp_path, monkeypatch):
+def test_without_locks_a_second_job_is_refused_too(tmp_path, monkeypatch, brief_claims):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    fit(plain(), tmp_path, 1)
-    second_job = at_each_step(lambda step: step or fit(plain(), tmp_path, 3))
-    with pytest.raises(tfmpload.Error, match=r"Another job uses .* written checkpoint-00000003"):
-        fit(plain(), tmp_path, 2, second_job)
-    assert Store(folder_at(tmp_path), 2).newest()[1]["epoch"] == 3
+    assert refuses_a_second_job(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-00000001.npz", "checkpoint-00000002.npz"]
 
 
 def large():
@@ -202,14 +207,15 @@ def test_a_run_resumes_from_an_object_store_and_keeps_the_newest(s3, url, tmp_pa
 
 
 @pytest.mark.parametrize("megabytes", [1, 60])  # The second is uploaded in parts.
-def test_an_upload_that_breaks_off_leaves_no_checkpoint(s3, url, megabytes):
-    def break_off(file):
+def test_an_upload_that_breaks_off_leaves_no_checkpoint(s3, url, megabytes, monkeypatch):
+    def break_off(file, *_):
         file.write(bytes(megabytes << 20))
         assert names(s3, url) == []
         raise ConnectionError
 
+    monkeypatch.setattr(archive, "write", break_off)
     with pytest.raises(ConnectionError):
-        folder_at(url).write("checkpoint-00000001.npz", break_off)
+        Store(folder_at(url), 1).save(archive.encode({}))
     assert names(s3, url) == []
     assert not s3.list_multipart_uploads("bucket")
 
@@ -226,11 +232,16 @@ def test_a_download_that_fails_is_not_taken_for_damage(s3, url, monkeypatch):
     assert names(s3, url) == ["checkpoint-00000001.npz", "checkpoint-00000002.npz"]
 
 
-def test_a_second_job_on_a_url_is_noticed(s3, url):
-    write = at_each_step(lambda step: s3.pipe(f"{url}/checkpoint-00000001.npz", b"theirs"))
-    with pytest.raises(tfmpload.Error, match="Another job uses s3://bucket"):
+def test_a_second_job_on_a_url_is_refused_and_the_first_goes_on(s3, url, brief_claims):
+    assert refuses_a_second_job(url)
+    assert names(s3, url) == ["checkpoint-00000001.npz", "checkpoint-00000002.npz"]
+
+
+def test_a_job_that_ignores_the_claim_is_noticed_at_the_next_save(s3, url):
+    write = at_each_step(lambda step: step or Store(folder_at(url), 1).save(archive.encode({})))
+    with pytest.raises(tfmpload.Error, match=r"Another job uses s3://bucket.* has written"):
         fit(plain(), url, 1, write)
-    assert s3.cat(f"{url}/checkpoint-00000001.npz") == b"theirs"
+    assert names(s3, url) == ["checkpoint-00000001.npz"]
 
 
 def test_a_missing_bucket_fails_before_the_first_step_and_is_not_created(s3):

@@ -7,13 +7,11 @@ import contextlib
 import json
 import multiprocessing
 import os
-from importlib.metadata import version
 from multiprocessing import forkserver
 from signal import SIGKILL, SIGTERM, SIGXFSZ
 from socket import create_server
 
 import pytest
-from packaging.version import Version
 from support import Log
 
 from tfmpload.keras.checkpoint.folders import folder_at
@@ -74,17 +72,11 @@ class Job:
 
 @pytest.fixture
 def jobs(processes, tmp_path):
-    """A job to kill, and the same one run to its end, without any CheckpointCallback.
-
-    A mirrored one needs it: `fit` looks at a batch, and so reads all of these short epochs ahead.
-    So does a stream before Keras 3.16, which otherwise counts its end as a step.
-    """
-    miscounts = Version(version("keras")) < Version("3.16")
+    """A job to kill, and the same one run to its end, without any CheckpointCallback."""
 
     def make(features, epochs):
         unbroken = Job(processes, tmp_path / "unbroken", features.split(), epochs)
-        needs_one = "mirrored" in features or (miscounts and "stream" in features)
-        unbroken.run(**({"keep": 1} if needs_one else {}))
+        unbroken.run()
         return Job(processes, tmp_path / "broken", features.split(), epochs), unbroken
 
     return make

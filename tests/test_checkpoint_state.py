@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from keras.src.callbacks.callback_list import CallbackList
 from keras.src.trainers.epoch_iterator import EpochIterator
+from stateless import Stateless
 
 import tfmpload
 from tfmpload import CheckpointCallback, StatusError
@@ -43,7 +44,7 @@ def said(caplog):
 
 
 def stop_after(steps):
-    class Stop(keras.callbacks.Callback):
+    class Stop(Stateless):
         def on_train_batch_end(self, batch, logs=None):
             self.seen = getattr(self, "seen", 0) + 1
             self.model.stop_training = self.seen == steps
@@ -92,7 +93,7 @@ def test_all_state_that_the_model_reaches_is_saved(tmp_path, caplog, run_eagerly
     fit(make_scattered(run_eagerly), tmp_path / "broken", 2, stop_after(6))
     assert fit(make_scattered(run_eagerly), tmp_path / "broken", 2).result() == whole.result()
     [line] = said(caplog)
-    assert line.endswith("broken/checkpoint-00000002.npz: epoch 2, after 2 of its steps.")
+    assert line.endswith("broken/checkpoint-00000002.npz: epoch 1, after 2 of its steps.")
 
 
 def test_format_2_is_still_read(tmp_path, caplog):
@@ -114,20 +115,25 @@ def test_state_that_has_come_gone_or_changed_its_shape_is_named(tmp_path, caplog
     fit(having(old=1.0, kept=1.0), tmp_path, 1)
     with pytest.raises(StatusError, match=r"in model\.kept, .*\(\) float32 there .*\(2,\)"):
         fit(having(kept=[1.0, 2.0]), tmp_path, 2)
-    fit(having(new=1.0, kept=1.0), tmp_path, 2)
-    assert "nothing for model.new," in caplog.text and "has model.old, which" in caplog.text
+    with pytest.raises(StatusError, match=r"values for model\.old, and the script has no such"):
+        fit(having(new=1.0, kept=1.0), tmp_path, 2)
+    fit(having(old=1.0, new=1.0, kept=1.0), tmp_path, 2)
+    assert "nothing for model.new," in caplog.text
 
 
-def test_state_that_cant_be_saved_is_named_once(tmp_path, caplog):
-    model = plain()
-    model.warmth, model.constant, model.noise = 0.0, 3, np.random.default_rng()
+def test_a_generator_and_a_number_that_a_callback_changes_in_the_model_are_saved(tmp_path):
+    def run(folder, *callbacks):
+        model = plain()
+        model.warmth, model.noise = 0.0, np.random.default_rng(0)
 
-    def change(step, logs):
-        model.warmth += model.noise.random()
+        def change(step, logs):
+            model.warmth += model.noise.random()
 
-    fit(model, tmp_path, 3, keras.callbacks.LambdaCallback(on_train_batch_end=change))
-    [line] = said(caplog)
-    assert "changed model.warmth, model.noise, which no checkpoint holds" in line
+        hook = keras.callbacks.LambdaCallback(on_train_batch_end=change)
+        return fit(model, folder, 2, hook, *callbacks).warmth
+
+    run(tmp_path / "broken", stop_after(6))
+    assert run(tmp_path / "broken") == run(tmp_path / "whole")
 
 
 def test_a_finished_run_says_each_time_that_it_trains_nothing(tmp_path, caplog):
@@ -137,13 +143,13 @@ def test_a_finished_run_says_each_time_that_it_trains_nothing(tmp_path, caplog):
     assert all(str(tmp_path) in each and "trains nothing" in each for each in said(caplog))
 
 
-def test_a_rate_that_the_script_has_changed_is_overwritten_with_a_line(tmp_path, caplog):
+def test_a_rate_that_the_script_has_changed_counts_with_a_line(tmp_path, caplog):
     halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
     fit(plain(0.5), tmp_path, 1, halve)
-    fit(plain(0.5), tmp_path, 2)
+    assert float(fit(plain(0.5), tmp_path, 2).optimizer.learning_rate) == 0.25
     assert "learning rate" not in caplog.text
-    assert float(fit(plain(0.125), tmp_path, 3).optimizer.learning_rate) == 0.25
-    assert "is 0.25, as in the checkpoint, and not the script's 0.125" in caplog.text
+    assert float(fit(plain(0.125), tmp_path, 3).optimizer.learning_rate) == 0.125
+    assert "model.optimizer is now the script's, 0.125" in caplog.text
 
 
 @pytest.mark.parametrize("steps_per_epoch", [None, 3])

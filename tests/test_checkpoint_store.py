@@ -86,7 +86,7 @@ def test_no_damage_to_a_file_gives_wrong_values(tmp_path):
     whole = newest.read_bytes()
     for at in range(len(whole)):
         newest.write_bytes(whole[:at])
-        assert store.newest()[1]["n"] == 0
+        assert store.newest()[1]["n"] == (at >= whole.index(b"tfmpload"))  # In the zip's comment.
         newest.write_bytes(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
         path, state = store.newest()
         assert state["array"].tolist() == [state["n"]] * 9 == [int(path == newest)] * 9
@@ -112,8 +112,8 @@ def test_training_never_starts_over_because_every_file_is_damaged(tmp_path):
 
 def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
     store, _ = filled(tmp_path)
-    store.save({"format": 3})
-    with pytest.raises(StatusError, match=r"format 3, .* up to 2\. Upgrade"):
+    store.save({"format": 4})
+    with pytest.raises(StatusError, match=r"format 4, .* up to 3\. Upgrade"):
         store.newest()
 
 

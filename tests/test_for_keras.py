@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import scipy.sparse
+from stateless import Stateless
 
 import tfmpload
 from tfmpload import CheckpointCallback, Stream, for_keras
@@ -14,7 +15,6 @@ from tfmpload import CheckpointCallback, Stream, for_keras
 pytestmark = pytest.mark.filterwarnings("error:Your input ran out", "error:.shuffle=True. was")
 
 BACKEND = keras.backend.backend()
-MISCOUNT = "one optimizer step too many"
 
 
 def only_on(backend):
@@ -46,7 +46,7 @@ def classifier(*layers, **options):
 
 
 @pytest.mark.parametrize("execution", [1, 4])
-def test_fit_takes_the_right_steps(data, caplog, execution):
+def test_fit_takes_the_right_steps(data, execution):
     model = classifier(keras.layers.Identity(), steps_per_execution=execution)
     for source, options, steps, epoch in [
         (range(10), {}, 9, 3),
@@ -56,21 +56,19 @@ def test_fit_takes_the_right_steps(data, caplog, execution):
     ]:
         training, validation, before = data(source), data(growing), int(model.optimizer.iterations)
         history = model.fit(training, validation_data=validation, epochs=3, verbose=0, **options)
-        most_surplus = 3 if MISCOUNT in caplog.text else 0  # One for each epoch.
-        assert steps <= int(model.optimizer.iterations) - before <= steps + most_surplus
-        caplog.clear()
+        assert int(model.optimizer.iterations) - before == steps
         assert len(history.history["val_loss"]) == validation.loader.epoch == 3
         assert training.loader.epoch >= epoch if options else training.loader.epoch == epoch
 
 
-def test_an_earlier_kerass_miscount_is_told_or_avoided(data, caplog, monkeypatch, tmp_path):
-    monkeypatch.setattr(keras, "__version__", "3.15.1")
+def test_an_earlier_keras_counts_a_streams_steps_right(data, monkeypatch, tmp_path):
+    monkeypatch.setattr(keras, "__version__", min(keras.__version__, "3.15.1"))
     model, training = classifier(keras.layers.Identity()), data(growing)
     checkpoint = CheckpointCallback(tmp_path, training)
     model.fit(training, validation_data=data(growing), callbacks=[checkpoint], verbose=0)
-    assert int(model.optimizer.iterations) == 3 and MISCOUNT not in caplog.text
+    assert int(model.optimizer.iterations) == 3
     model.fit(training, verbose=0)
-    assert (MISCOUNT in caplog.text) == (BACKEND == "tensorflow")
+    assert int(model.optimizer.iterations) == 3 + 4
 
 
 def test_a_sparse_matrix_is_predicted_as_its_dense_form(make_loader):
@@ -101,7 +99,7 @@ class Crash(Exception):
     pass
 
 
-class Crasher(keras.callbacks.Callback):
+class Crasher(Stateless):
     """Lets each run take one step, and ends it before the next, or in the validation."""
 
     def __init__(self):
@@ -192,6 +190,7 @@ def sweep(data, folder, model, source=range(10), **options):
             return crashes
         except Crash:  # A new process would know nothing of this one. A new model compiles anew.
             assign([np.ones_like(each) for each in first])
+            model.optimizer.learning_rate = 0.02
             keras.utils.set_random_seed(crashes + 1)
             assert crashes < 20
 

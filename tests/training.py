@@ -10,6 +10,7 @@ import warnings
 import keras
 import numpy as np
 import tensorflow as tf
+from stateless import Stateless
 from support import Log
 
 import tfmpload
@@ -62,7 +63,7 @@ def values(model):
     return [each.numpy().tobytes().hex() for each in model.variables + model.optimizer.variables]
 
 
-class Saboteur(keras.callbacks.Callback):
+class Saboteur(Stateless):
     """Logs each trained step, and signals its process group at (event, epoch, batch)."""
 
     def __init__(self, log, at, number):

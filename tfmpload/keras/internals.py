@@ -18,6 +18,7 @@ from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
+from keras.src.utils import file_utils
 
 from tfmpload import effects
 from tfmpload.errors import Error
@@ -26,6 +27,7 @@ from tfmpload.tf.uncapped import running_call
 Steps = Iterator[tuple[Any, ...]]  # Each starts with the number of the step in its epoch.
 
 DataAdapter: Any = data_adapter.DataAdapter
+open_file: Any = file_utils.File  # As Keras's callbacks open theirs.
 
 CALLBACK_STATE = {
     keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_weights", "best_epoch"),
@@ -54,6 +56,7 @@ class Fit:
             self.initial_epoch: int = names["initial_epoch"]
             self.epochs: int = names["epochs"]
             self.validation_steps: int | None = names["validation_steps"]
+            self.class_weight = names["class_weight"]
             # Weak, or the list and its callbacks would keep each other, and the workers, alive.
             self._list: Any = weakref.proxy(names["callbacks"])
             epochs = names["epoch_iterator"]
@@ -181,6 +184,13 @@ def adapt_with(adapter_for: Callable[..., Any]) -> None:
         raise Error(f"Keras {keras.__version__} has no get_data_adapter. Upgrade tfmpload.")
 
 
+def callbacks_of_starting_fit() -> list[Any]:
+    """For `set_model`, which `fit` calls before it has begun any callback."""
+    frame = next(_fit_frames(sys._getframe()), None)
+    given = frame.f_locals.get("callbacks") if frame else None
+    return keras.tree.flatten(given) if isinstance(given, (list, tuple)) else []
+
+
 def is_training_data() -> bool:
     """Whether the adapter that is being made is that of `fit`'s own data."""
     call = running_call()
@@ -227,6 +237,36 @@ def global_seed(*, create: bool = False) -> Any:
     if create or global_state.get_global_attribute("global_seed_generator") is not None:
         return seed_generator.global_seed_generator().state
     return None
+
+
+def is_state_detached(model: Any) -> bool:
+    """On JAX, the variables have no values between two steps, unless a callback has used them."""
+    return not getattr(model, "_jax_state_synced", True)
+
+
+def attach_state(model: Any) -> None:
+    if is_state_detached(model):
+        callback = keras.callbacks.Callback()
+        callback.set_model(model)
+        callback.model  # noqa: B018  The one way that is the same in each version of Keras.
+
+
+def script_seed() -> int | None:
+    """What `keras.utils.set_random_seed` was last given."""
+    return global_state.get_global_attribute("global_random_seed")  # type: ignore[no-any-return]
+
+
+def all_layers(model: Any) -> list[Any]:
+    return model._flatten_layers()  # type: ignore[no-any-return]
+
+
+def map_functions(dataset: Any) -> Iterator[tuple[Any, Any]]:
+    """The user's functions between a loader's dataset and this one, each with its graph."""
+    dataset = getattr(dataset, "_original_dataset", dataset)  # If it is distributed.
+    while not hasattr(dataset, "loader") and hasattr(dataset, "_inputs"):
+        if type(dataset).__name__.endswith("MapDataset"):
+            yield from ((each._func, each.function.graph) for each in dataset._functions())
+        dataset = dataset._inputs()[0]
 
 
 def settle_monitor(callback: Any) -> None:

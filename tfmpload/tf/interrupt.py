@@ -51,10 +51,17 @@ class _Watcher:
             with contextlib.suppress(OSError):
                 if self._forward_to and os.fstat(self._forward_to[0]).st_ino == self._forward_to[1]:
                     os.write(self._forward_to[0], numbers)
-            # A handler of the user's own may mean to let the step finish.
-            is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            if signal.SIGINT in numbers and is_default:
+            presses = [_raises_at_once() for number in numbers if number == signal.SIGINT]
+            if any(presses):
                 _free_main_thread()
+
+
+def _raises_at_once() -> bool:
+    """`CheckpointCallback`'s handler lets the step finish the first time, and the user's may."""
+    handler = signal.getsignal(signal.SIGINT)
+    if holds := getattr(handler, "holds_ctrl_c", None):
+        return not holds()
+    return handler is signal.default_int_handler
 
 
 def _free_main_thread() -> None:

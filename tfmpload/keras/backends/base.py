@@ -7,10 +7,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import keras
+import numpy as np
+
 from tfmpload.keras import internals
 from tfmpload.loader import Loader
 
 Batches = Iterator[Any]
+Access = tuple[Callable[[], Any], Callable[[Any], object]]  # Reads some state, and sets it.
 
 
 class Stopwatch:
@@ -59,6 +63,9 @@ class Backend:
     def before_step(self, model: Any, name: str, rows: int) -> None:
         """The model's function of this name is called next. A full batch has so many rows."""
 
+    def watch_for_random_ops(self, model: Any, found: set[str]) -> None:
+        """Adds the names of the next step's ops that draw from a state which can't be saved."""
+
     def first_batch(self, fit: internals.Fit) -> Any:
         return next(iter(fit.batches()))
 
@@ -79,13 +86,42 @@ class Backend:
         """For a `Reach`: what one of the backend's objects holds, if the usual rules can't tell."""
         return None
 
-    def variable(self, value: Any, path: str) -> Any:
+    def buffer_ids(self, values: Iterable[Any]) -> set[int]:
+        """Those of the plain tensors that these modules have declared as their state."""
+        return set()
+
+    def variable(self, value: Any, *, is_buffer: bool) -> Any:
         """The value with `numpy` and `assign`, if it is one of `variable_types` that is saved."""
         return value
 
-    def mark(self, value: Any) -> object:
-        """For state that no checkpoint holds, a value that changes with it. Otherwise None."""
+    def inner_state(self, value: Any) -> Access | None:
+        """For one of the backend's objects whose state is neither a variable nor an attribute."""
         return None
+
+    def rate_groups(self, value: Any) -> list[dict[str, Any]]:
+        """For an optimizer of the backend's own: the dicts that have a learning rate as "lr"."""
+        return []
+
+    def to_array(self, value: Any) -> Any:
+        """A copy, if the value is a dense tensor that has numbers. Otherwise None."""
+        if isinstance(value, (np.ndarray, np.generic)) or not keras.ops.is_tensor(value):
+            return None
+        try:
+            array = np.array(keras.ops.convert_to_numpy(value))
+        except Exception:  # It is left over from tracing a graph, or from an earlier step.
+            return None
+        return None if array.dtype.hasobject else array
+
+    def is_on_host(self, tensor: Any) -> bool:
+        """Where that makes a difference to the code that uses it."""
+        return False
+
+    def from_array(self, array: Any, *, on_host: bool) -> Any:
+        return keras.ops.convert_to_tensor(array, array.dtype.name)
+
+    def fill(self, current: Any, value: Any) -> bool:
+        """Overwrites a tensor with another, if tensors can change and these two are alike."""
+        return False
 
     def random_state(self) -> Any:
         """That of a global generator which steps draw from, as arrays."""

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
 
 from tfmpload.keras import internals
-from tfmpload.keras.backends.base import Backend
+from tfmpload.keras.backends.base import Access, Backend
 from tfmpload.keras.backends.graphs import StepsByShape
 from tfmpload.keras.backends.stopwatch import Stopwatch
+from tfmpload.keras.random_ops import is_random_op
 from tfmpload.loader import Loader
 from tfmpload.tf.dataset import make_dataset
 
@@ -42,6 +45,28 @@ class TensorFlow(Backend):
     def before_step(self, model: Any, name: str, rows: int) -> None:
         StepsByShape.take_next_step(model, name, rows)
 
+    def watch_for_random_ops(self, model: Any, found: set[str]) -> None:
+        attributes, train = vars(model), model.train_function
+
+        def note(
+            kind: str, inputs: Any, settings: Any, *_: Any, graph: Any = None, **__: Any
+        ) -> None:
+            # While a graph is traced, only initializers run eagerly.
+            if (graph is not None or model.run_eagerly) and is_random_op(
+                kind, (settings or ())[::2]
+            ):
+                found.add(kind)
+
+        def once(iterator: Any) -> Any:
+            attributes["train_function"] = train
+            op_callbacks.add_op_callback(note)
+            try:
+                return train(iterator)
+            finally:
+                op_callbacks.remove_op_callback(note)
+
+        attributes["train_function"] = once
+
     def first_batch(self, fit: internals.Fit) -> Any:
         return next(iter(fit.adapter.get_tf_dataset()))
 
@@ -70,12 +95,31 @@ class TensorFlow(Backend):
             return [("function", getattr(value, "python_function", None))]
         return None
 
-    def mark(self, value: Any) -> object:
+    def variable(self, value: Any, *, is_buffer: bool) -> Any:
+        return None if value.dtype == tf.string else value
+
+    def inner_state(self, value: Any) -> Access | None:
         if isinstance(value, tf.Variable) and value.dtype == tf.string:
-            return repr(value.numpy())
-        if isinstance(value, tf.lookup.experimental.MutableHashTable):
-            return int(value.size())
-        return 0 if isinstance(value, tf.random.Generator) else None  # Its state is a variable.
+            return lambda: _plain(value), value.assign
+        if not isinstance(value, tf.lookup.experimental.MutableHashTable):
+            return None
+
+        def assign(saved: Any) -> None:
+            value.remove(value.export()[0])
+            if len(saved[0]):
+                value.insert(*saved)
+
+        return lambda: [_plain(each) for each in value.export()], assign
+
+    def to_array(self, value: Any) -> Any:
+        return super().to_array(value) if isinstance(value, tf.Tensor) else None
+
+
+def _plain(tensor: Any) -> Any:
+    """Strings as nested lists of bytes."""
+    return (
+        np.array(tensor.numpy(), object).tolist() if tensor.dtype == tf.string else tensor.numpy()
+    )
 
 
 BACKEND = TensorFlow()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +11,7 @@ import keras
 import numpy as np
 import torch
 
-from tfmpload.keras.backends.base import Backend, Batches
+from tfmpload.keras.backends.base import Access, Backend, Batches
 from tfmpload.samples.composites import is_sparse
 
 _END = object()
@@ -52,26 +53,72 @@ class Torch(Backend):
         return type(model).train_step is keras.Model.train_step  # Then `fit` has built it.
 
     def entries(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
-        return () if isinstance(value, torch.optim.Optimizer) else None
+        is_optimizer = isinstance(value, torch.optim.Optimizer)
+        return [("param_groups", value.param_groups)] if is_optimizer else None
 
-    def variable(self, value: Any, path: str) -> Any:
-        is_state = isinstance(value, torch.nn.Parameter) or "._buffers." in path
-        return _Variable(value) if is_state else None
+    def buffer_ids(self, values: Iterable[Any]) -> set[int]:
+        modules = (each for each in values if isinstance(each, torch.nn.Module))
+        return {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
 
-    def mark(self, value: Any) -> object:
-        if not isinstance(value, torch.optim.Optimizer) or not value.state:
+    def variable(self, value: Any, *, is_buffer: bool) -> Any:
+        is_trained = isinstance(value, torch.nn.Parameter) or (
+            value.is_leaf and value.requires_grad
+        )
+        return _Variable(value) if is_buffer or is_trained else None
+
+    def inner_state(self, value: Any) -> Access | None:
+        if not isinstance(value, torch.optim.Optimizer):
             return None
-        parts = next(iter(value.state.values())).values()
-        return [float(part.sum()) for part in parts if torch.is_tensor(part)]
+        parameters = [each for group in value.param_groups for each in group["params"]]
+
+        def read() -> Any:  # A step may leave gradients to which the next one adds.
+            return value.state_dict()["state"], [each.grad for each in parameters]
+
+        def assign(saved: Any) -> None:
+            groups = value.param_groups  # Their entries are restored one by one.
+            value.load_state_dict({**value.state_dict(), "state": saved[0]})
+            value.param_groups = groups
+            for parameter, gradient in zip(parameters, saved[1], strict=False):
+                parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+        return read, assign
+
+    def rate_groups(self, value: Any) -> list[dict[str, Any]]:
+        groups = value.param_groups if isinstance(value, torch.optim.Optimizer) else []
+        return [group for group in groups if group.get("lr") is not None]
+
+    def is_on_host(self, tensor: Any) -> bool:
+        return bool(tensor.device.type == "cpu")
+
+    def from_array(self, array: Any, *, on_host: bool) -> Any:
+        with keras.device("cpu") if on_host else contextlib.nullcontext():
+            return super().from_array(array, on_host=on_host)
+
+    def fill(self, current: Any, value: Any) -> bool:
+        if fits := torch.is_tensor(current) and current.shape == getattr(value, "shape", None):
+            with torch.no_grad():
+                current.copy_(value)
+        return bool(fits)
 
     def random_state(self) -> Any:
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
+        states = {"cpu": [torch.get_rng_state()]}
+        for name in ("cuda", "xpu"):
+            if (devices := getattr(torch, name, None)) and devices.is_initialized():
+                states[name] = devices.get_rng_state_all()
+        if torch.backends.mps.is_available():
+            states["mps"] = [torch.mps.get_rng_state()]
+        return {name: [each.numpy() for each in own] for name, own in states.items()}
 
     def set_random_state(self, state: Any) -> None:
-        on_cpu, *on_gpus = map(torch.tensor, state)
-        torch.set_rng_state(on_cpu)
-        torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
+        if isinstance(state, list):  # Format 2.
+            state = {"cpu": state[:1], "cuda": state[1:]}
+        states = {name: list(map(torch.tensor, own)) for name, own in state.items()}
+        torch.set_rng_state(states["cpu"][0])
+        for name in ("cuda", "xpu"):
+            if name in states and (devices := getattr(torch, name, None)):
+                devices.set_rng_state_all(states[name][: devices.device_count()])
+        if "mps" in states and torch.backends.mps.is_available():
+            torch.mps.set_rng_state(states["mps"][0])
 
 
 def one_ahead(batches: Batches) -> Batches:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import io
 import json
@@ -15,12 +16,45 @@ from numpy.typing import NDArray
 
 from tfmpload.errors import StatusError
 
-FORMAT = 2
+FORMAT = 3
+END_BYTES = 64  # So much of each end of a file is enough for `kind_of`.
 
 State = dict[str, Any]  # What JSON holds, and arrays.
 
 _INDEX = "state.json"
 _ARRAY = "__array__"
+# What would differ between the processes of one job. The rest is common to them.
+_LOCAL = ("loaders", "metrics", "global_seed", "backend_random", "callbacks", "attributes", "csv")
+_ZIP, _NAME_AT, _OPENING = b"PK\3\4", 30, _INDEX.encode() + b'{"format": '
+
+
+class Kind(enum.Enum):
+    """The value of a whole file's kind is its zip comment, which is written last."""
+
+    FINITE = b"tfmpload: whole"
+    NOT_FINITE = b"tfmpload: whole, but not finite"
+    DAMAGED = b"damaged"
+    FOREIGN = b"foreign"  # Nothing shows that tfmpload has written it.
+
+
+def kind_of(head: bytes, tail: bytes) -> Kind:
+    """As far as the two ends of a file tell. It may have broken off after any byte."""
+    index = head[_NAME_AT:]
+    if not _ZIP.startswith(head[: len(_ZIP)]) or not _OPENING.startswith(index[: len(_OPENING)]):
+        return Kind.FOREIGN
+    if tail.endswith(Kind.NOT_FINITE.value):
+        return Kind.NOT_FINITE
+    has_no_comment = index[len(_OPENING) :].startswith((b"1,", b"2,"))
+    return Kind.FINITE if has_no_comment or tail.endswith(Kind.FINITE.value) else Kind.DAMAGED
+
+
+def is_other_zip(file: IO[bytes]) -> bool:
+    """Whether it is whole, and no checkpoint, as a file of `np.savez`."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return _INDEX not in archive.namelist() and archive.testzip() is None
+    except Exception:
+        return False
 
 
 class Encoded(NamedTuple):
@@ -36,15 +70,19 @@ class Encoded(NamedTuple):
 
 def encode(state: State) -> Encoded:
     arrays: list[NDArray[Any]] = []
-    return Encoded(json.dumps(_flattened({"format": FORMAT, **state}, arrays)), arrays)
+    common = {key: value for key, value in state.items() if key not in _LOCAL}
+    local = {key: state[key] for key in _LOCAL if key in state}
+    index = {"format": FORMAT, "process": 0, "processes": 1, **common, "local": local}
+    return Encoded(json.dumps(_flattened(index, arrays)), arrays)
 
 
-def write(file: IO[bytes], encoded: Encoded) -> None:
+def write(file: IO[bytes], encoded: Encoded, kind: Kind) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_INDEX, encoded.index_text)
         for number, array in enumerate(encoded.arrays):
             with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+        archive.comment = kind.value
 
 
 def _flattened(value: Any, arrays: list[NDArray[Any]]) -> Any:
@@ -93,7 +131,9 @@ def read(file: IO[bytes], name: str) -> State:
                 "Upgrade tfmpload."
             )
         state: State = json.loads(index, object_hook=with_arrays)
-    return state
+    if (count := state.get("processes", 1)) != 1:
+        raise StatusError(f"{name} is one of the files of {count} processes. Upgrade tfmpload.")
+    return {**state.pop("local", {}), **state}
 
 
 def _array(data: bytes) -> NDArray[Any]:

@@ -44,16 +44,26 @@ class Course:
             "others": [_status_of_next_pass(loader) for loader in self._others],
         }
 
-    def assign(self, state: State) -> None:
-        """Raises StatusError if a status doesn't fit. The loaders before that one have moved."""
+    def assign(self, state: State, *, allow_new_data: bool = False) -> bool:
+        """Raises StatusError if a status doesn't fit. The loaders before that one have moved.
+
+        With `allow_new_data` such a loader stays where it is, and the result is True.
+        """
         # A loader that has been added since starts where it stands.
-        statuses = [state["training"], *state["others"]]
+        statuses, unmoved = [state["training"], *state["others"]], []
         for loader, status in zip([self._loader, *self._others], statuses, strict=False):
-            loader.set_status(status)
+            try:
+                loader.set_status(status)
+            except StatusError:
+                if not allow_new_data:
+                    raise
+                unmoved.append(loader)
         self._training = self._next_pass()
         self._begin_pass()
-        if state["pass_end"] is not None and self._pass_end < math.inf:
+        has_end = state["pass_end"] is not None and self._pass_end < math.inf
+        if has_end and self._loader not in unmoved:
             self._pass_end = min(self._pass_end, state["pass_end"])
+        return bool(unmoved)
 
     def resume(self) -> None:
         """The first pass is the rest of an earlier run's, whatever callbacks set before it."""

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import re
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from tfmpload.keras import backends
-from tfmpload.script import files
-from tfmpload.script.kinds import Kinds
 from tfmpload.script.walk import ATOMS, LONG, Entries, Reach, attributes_of
 
 _MOST_VISITS = 2_000_000
-_SAMPLED = 1024
 _BACKEND = backends.current()
 _Optimizer = keras.optimizers.Optimizer
 _STATE = (keras.Variable, _Optimizer, *_BACKEND.variable_types)
@@ -30,11 +25,12 @@ _DEAD_ENDS = (
     *_BACKEND.dead_ends,
 )
 # What Keras itself keeps in a layer or model, and what it lists in `variables` anyway.
-_KERAS_OWN = re.compile(
+KERAS_OWN = re.compile(
     r"_(inbound_nodes|outbound_nodes|tracker|call_\w+|nodes\w*|operations_by_depth|self_\w+|losses)"
     r"|(train|test|predict)_function|history|stop_\w+|built|name"
-    r"|_jax_state\w*|_eval_epoch_iterator|_?torch_params|training"
+    r"|_jax_state\w*|_eval_epoch_iterator|_?torch_params|training|ddp_model"
 )
+SET_BY_FIT = ("_model", "params")  # In a callback.
 
 
 class Reached:
@@ -42,41 +38,33 @@ class Reached:
 
     Attributes:
         variables: Those that aren't `known`. An optimizer's are under its path.
-        unsaved: For each piece of state that no checkpoint holds, a value that changes with it.
+        ids: Those of all variables, and of the backend's own inside them.
     """
 
     def __init__(self, model: Any, known: list[Any]) -> None:
-        reach = Reach({"model": model}, _entries, _MOST_VISITS)
-        self.variables: dict[str, list[Any]] = {}
-        self.optimizers: dict[str, Any] = {}
-        self.unsaved: dict[str, object] = {}
-        seen = {id(each) for variable in known for each in (variable, variable.value)}
-        kinds = Kinds()
-        # An optimizer's variables go by its path, even if one of them has a shorter one.
-        for value, path, _ in sorted(
-            reach.visits, key=lambda v: not isinstance(v.value, _Optimizer)
-        ):
-            if isinstance(value, _Optimizer):
-                self.optimizers[path] = value
-            if (mark := _BACKEND.mark(value)) is not None:
-                self.unsaved[path] = mark
-            elif isinstance(value, _STATE):
-                own = value.variables if isinstance(value, _Optimizer) else [value]
-                own = [each for each in own if id(each) not in seen]
-                seen.update(id(part) for each in own for part in (each, plain(each)))
-                own = [
-                    e if isinstance(e, keras.Variable) else _BACKEND.variable(e, path) for e in own
-                ]
-                if own := [each for each in own if each is not None]:
-                    self.variables[path] = own
-            elif isinstance(value, keras.random.SeedGenerator):
-                continue  # Its state is a variable.
-            elif found := kinds.of(value):
-                self.unsaved[path] = repr(found[1].state(found[0]))
-            elif files.is_own(str(type(value).__module__)) or value is model:
-                for name, attribute in attributes_of(value):
-                    if not _KERAS_OWN.fullmatch(name) and (mark := _mark(attribute)) is not None:
-                        self.unsaved[f"{path}.{name}"] = mark
+        self.reach = Reach({"model": model}, entries_of, _MOST_VISITS)
+        self.ids = {id(each) for variable in known for each in (variable, variable.value)}
+        self.variables = variables_in(self.reach, self.ids)
+
+
+def variables_in(reach: Reach, seen: set[int]) -> dict[str, list[Any]]:
+    """Those whose ids are not in `seen`, to which they are added."""
+    found = {}
+    buffers = _BACKEND.buffer_ids(visit.value for visit in reach.visits)
+    # An optimizer's variables go by its path, even if one of them has a shorter one.
+    for value, path, _ in sorted(reach.visits, key=lambda v: not isinstance(v.value, _Optimizer)):
+        if not isinstance(value, _STATE):
+            continue
+        own = []
+        for each in value.variables if isinstance(value, _Optimizer) else [value]:
+            is_keras = isinstance(each, keras.Variable)
+            variable = each if is_keras else _BACKEND.variable(each, is_buffer=id(each) in buffers)
+            if id(each) not in seen and variable is not None:
+                seen.update((id(each), id(plain(each))))
+                own.append(variable)
+        if own:
+            found[path] = own
+    return found
 
 
 def plain(variable: Any) -> Any:
@@ -84,13 +72,13 @@ def plain(variable: Any) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def _entries(value: Any) -> Entries | None:
+def entries_of(value: Any) -> Entries | None:
     if issubclass(type(value), _DEAD_ENDS):
         return ()
     if (entries := _BACKEND.entries(value)) is not None:
         return entries
     if isinstance(value, keras.Layer):
-        return [pair for pair in attributes_of(value) if not _KERAS_OWN.fullmatch(pair[0])]
+        return [pair for pair in attributes_of(value) if not KERAS_OWN.fullmatch(pair[0])]
     # TensorFlow wraps a layer's dicts and tuples in proxies, which only `isinstance` sees through.
     if isinstance(value, Mapping) and not str(type(value).__module__).startswith("tfmpload"):
         pairs = enumerate(value.items() if _is_read_whole(value, value.values()) else ())
@@ -103,16 +91,3 @@ def _entries(value: Any) -> Entries | None:
 def _is_read_whole(container: Any, parts: Any) -> bool:
     """A long one is data, unless it begins with a part of a model."""
     return len(container) <= LONG or isinstance(next(iter(parts)), (keras.Layer, *_STATE))
-
-
-def _mark(value: Any) -> object:
-    if type(value) in ATOMS or isinstance(value, np.generic):
-        return repr(value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, zlib.crc32(value.flat[:: value.size // _SAMPLED + 1].tobytes())
-    if isinstance(value, (list, dict, set)) or type(value).__name__ == "deque":
-        parts = value.values() if isinstance(value, dict) else value
-        return len(value), [
-            repr(p) for p, _ in zip(parts, range(8), strict=False) if type(p) in ATOMS
-        ]
-    return None

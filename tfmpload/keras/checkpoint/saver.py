@@ -6,11 +6,14 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
+from tfmpload import effects
 from tfmpload.keras.checkpoint import archive
-from tfmpload.keras.checkpoint.archive import State
-from tfmpload.keras.checkpoint.store import InUse, Store
+from tfmpload.keras.checkpoint.archive import Encoded, Kind, State
+from tfmpload.keras.checkpoint.claim import Claim, InUse
+from tfmpload.keras.checkpoint.finite import is_finite
+from tfmpload.keras.checkpoint.store import Store
 
 _POLL_SECONDS = 0.2
 _AWAITED_BYTES = 8 << 20  # A local file of this size costs a few milliseconds, and is safe at once.
@@ -22,29 +25,44 @@ class Saver:
     """`fit`'s thread calls it. Another thread writes, one file at a time.
 
     Keras calls no callback when `fit` raises. So a third thread asks `is_needed` now and then,
-    and gives the folder up.
+    and gives the folder up. Until then, that thread calls `on_poll`.
     """
 
     def __init__(self, store: Store, is_needed: Callable[[], bool]) -> None:
         self._store, self._is_needed, self._pid = store, is_needed, os.getpid()
         for other in _open.copy():
-            if other._pid == os.getpid() and not other._is_needed():
+            if other._pid == os.getpid() and other.is_over:
                 other.close()
         store.folder.prepare()
-        if not store.folder.lock():
+        try:
+            is_free, has_locks = store.folder.lock(), True
+        except OSError:
+            is_free, has_locks = True, False
+        if not is_free:
             raise InUse(store.folder, "it holds the lock")
+        self._release = store.folder.unlock if has_locks else Claim(store.folder).release
         self.latest: str | None = None  # The file that has the model as it was last saved.
-        self._writer = ThreadPoolExecutor(1, "tfmpload-saver")
+        self.on_poll: Callable[[], None] | None = None
+        self.on_close: Callable[[], None] | None = None
+        self.is_abandoned = False  # Then the process may end in the middle of a save.
         self._flight: tuple[Future[str], int] | None = None  # With the step that it saves.
-        self._closed, self._closing = threading.Event(), threading.Lock()
+        self._closed, self._closing = threading.Event(), threading.RLock()
         _open.add(self)
         threading.Thread(target=self._watch, name="tfmpload-folder", daemon=True).start()
+
+    @property
+    def is_over(self) -> bool:
+        return not self._is_needed()
 
     def save(self, read: Callable[[], State]) -> None:
         """Waits for the previous save first, so that there is one copy of the model at most."""
         self.wait()
         encoded = archive.encode(state := read())
-        self._flight = self._writer.submit(self._store.save, encoded), state["total_steps"]
+        future = Future[str]()
+        threading.Thread(
+            None, self._write, "tfmpload-saver", (future, state, encoded), daemon=True
+        ).start()
+        self._flight = future, state["total_steps"]
         if encoded.nbytes <= _AWAITED_BYTES and not self._store.folder.is_remote:
             self.wait()
 
@@ -71,13 +89,36 @@ class Saver:
         """Lets a save that is in flight finish."""
         with self._closing:
             if not self._closed.is_set():
-                self._writer.shutdown()
-                self._store.folder.unlock()
-                self._is_needed = lambda: False  # It may hold on to all of `fit`'s data.
+                if flight := self._flight:
+                    flight[0].exception()
+                self._release()
+                if self.on_close:
+                    self.on_close()
+                # They may hold on to all of `fit`'s data.
+                self._is_needed, self.on_poll, self.on_close = lambda: False, None, None
                 self._closed.set()
                 _open.discard(self)
 
+    def _write(self, future: Future[str], state: State, encoded: Encoded) -> None:
+        try:
+            kind = Kind.FINITE if is_finite(state) else Kind.NOT_FINITE
+            future.set_result(self._store.save(encoded, kind))
+        except BaseException as error:
+            future.set_exception(error)
+
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
-            if not self._is_needed():
+            if self.is_over:
                 self.close()
+            elif on_poll := self.on_poll:
+                on_poll()
+
+
+def _close_all() -> None:
+    """A script that dies of an exception finishes its save, and leaves no claim behind."""
+    for saver in _open.copy():
+        if saver._pid == os.getpid():
+            (saver._release if saver.is_abandoned else saver.close)()
+
+
+effects.at_exit(_close_all)

@@ -27,9 +27,14 @@ def reached_by(model: Any) -> Reached:
 
 
 def read_model(model: Any, reached: Reached) -> State:
-    seed = internals.global_seed()
+    seed, named = internals.global_seed(), _variables(model)
+    variables = _read(model, named, model.non_trainable_variables)
+    trainable = set(map(id, model.trainable_variables))
+    for entry, (_, variable) in zip(variables, named, strict=True):
+        if id(variable) in trainable:
+            entry["trainable"] = True
     return {
-        "variables": _read(model, _variables(model), model.non_trainable_variables),
+        "variables": variables,
         "metrics": _read(model, _metrics(model), model.metrics_variables),
         "reached": {path: _read(model, own, []) for path, own in _named(reached).items()},
         "global_seed": None if seed is None else seed.numpy(),
@@ -50,10 +55,17 @@ def prepare_model(model: Any, state: State, first_batch: Callable[[], Any]) -> N
     for path in sorted(saved.keys() & own.keys()):
         if difference := _difference(saved[path], own[path]):
             raise StatusError(f"It is of another model or optimizer: in {path}, {difference}.")
+    if unused := sorted(saved.keys() - own.keys()):
+        raise no_place_for(unused)
     if missing := sorted(own.keys() - saved.keys()):
         logger.warning("The checkpoint has nothing for %s, which starts afresh.", listed(missing))
-    if unused := sorted(saved.keys() - own.keys()):
-        logger.warning("The checkpoint has %s, which the model no longer reaches.", listed(unused))
+
+
+def no_place_for(paths: list[str]) -> StatusError:
+    return StatusError(
+        f"It has values for {listed(paths)}, and the script has no such variable as training "
+        "begins. Keep each variable under its name, and make it before the first step."
+    )
 
 
 def assign_variables(model: Any, state: State) -> None:
@@ -65,15 +77,6 @@ def assign_variables(model: Any, state: State) -> None:
         internals.global_seed(create=True).assign(state["global_seed"])
     if state.get("backend_random") is not None:
         backends.current().set_random_state(state["backend_random"])
-
-
-def rates(model: Any) -> dict[str, float]:
-    """The learning rates that are variables. A schedule is code, and is not saved."""
-    found = {}
-    for path, optimizer in reached_by(model).optimizers.items():
-        if isinstance(optimizer.learning_rate, keras.Variable):
-            found[path] = float(optimizer.learning_rate.numpy())
-    return found
 
 
 def listed(paths: list[str]) -> str:
@@ -114,12 +117,13 @@ def assign_callbacks(callbacks: list[Any], states: State) -> None:
         vars(callback).update(state)
 
 
-def has_stopped_early(callbacks: list[Any]) -> bool:
+def has_stopped_early(callbacks: list[Any], states: State) -> bool:
     return any(
-        isinstance(each, keras.callbacks.EarlyStopping)
-        and each.stopped_epoch > 0
-        and each.wait >= max(each.patience, 1)
-        for each in callbacks
+        "stopped_epoch" in names
+        and (state := states.get(key)) is not None
+        and state["stopped_epoch"] > 0
+        and state["wait"] >= max(callback.patience, 1)
+        for key, callback, names in _stateful(callbacks)
     )
 
 

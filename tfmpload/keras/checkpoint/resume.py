@@ -1,0 +1,266 @@
+"""What a checkpoint holds, whether a call of `fit` may go on from it, and how it does."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any, NamedTuple
+
+from tfmpload.errors import Error, StatusError
+from tfmpload.keras import backends, internals
+from tfmpload.keras.checkpoint import csv_logs, finite, recipe, training_state
+from tfmpload.keras.checkpoint.archive import State
+from tfmpload.keras.checkpoint.attributes import Attributes
+from tfmpload.keras.checkpoint.course import Course
+from tfmpload.keras.checkpoint.folders import Folder
+from tfmpload.keras.checkpoint.rates import Rates
+from tfmpload.keras.checkpoint.reached import Reached
+from tfmpload.loader import Loader, port_of
+from tfmpload.script.notices import logger
+
+_NEW_DIRECTORY = "Give each run, and each new compile(), a directory of its own."
+_NEW_DATA = (
+    "To keep the weights and begin the data anew, pass allow_new_data=True to CheckpointCallback. "
+    "For another run, use another directory."
+)
+
+
+class Progress(NamedTuple):
+    epoch: int  # Keras's.
+    step: int = 0  # So many of that epoch are trained.
+    total_steps: int = 0
+    logs: dict[str, Any] | None = None  # Of the last step, within an epoch.
+
+    def __str__(self) -> str:
+        """It counts epochs from 0, as the loader and `initial_epoch` do."""
+        return f"epoch {self.epoch}, after {self.step} of its steps"
+
+
+@dataclasses.dataclass
+class _LastFit:
+    """What a model's latest `fit` in this process tells its next one."""
+
+    folder: str
+    script_rates: dict[str, float]  # As the script has last set them.
+    rates: dict[str, float]  # As they were last seen. Callbacks may have moved them.
+    epochs: int | None = None  # The argument, if it has returned with them all behind it.
+    latest: str | None = None  # The checkpoint that was its end.
+    unsaved: State | None = None  # Where it broke off, if that was before its first checkpoint.
+
+
+_last_fits: weakref.WeakKeyDictionary[Any, _LastFit] = weakref.WeakKeyDictionary()
+
+
+class Resumer:
+    """For one call of `fit`, once the other callbacks have begun."""
+
+    def __init__(
+        self, fit: internals.Fit, course: Course, loaders: list[Loader], folder: Folder
+    ) -> None:
+        self._fit, self._course, self._loaders, self._folder = fit, course, loaders, folder
+        reached = training_state.reached_by(fit.model)
+        self._attributes = Attributes(fit.callbacks, reached)
+        self._rates = Rates(reached)
+        last = _last_fits.get(fit.model)
+        self._last = last = last if last and last.folder == str(folder) else None
+        rates = self._rates.read()
+        carried = {
+            path: last.script_rates[path]
+            for path, rate in rates.items()
+            if last and last.rates.get(path) == rate
+        }
+        self._own = _LastFit(str(folder), rates | carried, rates)
+        self._recipe = recipe.recipe_of(fit, reached, loaders[0], rates)
+        self._recipes: recipe.Recipes = []
+        self._never_finite: list[str] | None = None
+        self._unfinished: State | None = None  # The checkpoint, if it is from within an epoch.
+        self._new_rates: set[str] = set()  # Those for which the checkpoint's don't count.
+
+    def begin(self, found: tuple[str, State] | None, *, allow_new_data: bool) -> Progress:
+        """A checkpoint that doesn't fit raises, and changes nothing."""
+        if found:
+            progress = self._resume(*found, allow_new_data=allow_new_data)
+        else:
+            self._recipes = recipe.with_run([], self._fit.epochs, self._recipe)
+            progress = self._go_on_without_checkpoint()
+            csv_logs.begin_anew(self._fit.callbacks)
+        _last_fits[self._fit.model] = self._own
+        self.note_rates()
+        return progress
+
+    def begin_steps(self) -> None:
+        """By now Keras has reset the metrics, and callbacks have begun the epoch a second time."""
+        if state := self._unfinished:
+            self._unfinished = None
+            rates = {
+                path: own for path, own in self._rates.read().items() if path in self._new_rates
+            }
+            self._assign(state, rates)
+            training_state.assign_metrics(self._fit.model, state)
+
+    def after_first_step(self) -> None:
+        self._attributes.note_new_objects(reached := self._reached())
+        if self._never_finite is None:
+            state = training_state.read_model(self._fit.model, reached)
+            self._never_finite = finite.by_design(state)
+
+    def note_rates(self) -> None:
+        """`fit` may raise at any time, and the next one must tell who has changed a rate."""
+        if not internals.is_state_detached(self._fit.model):
+            self._own.rates = self._rates.read()
+
+    def read(self, progress: Progress) -> State:
+        reached, callbacks = self._reached(), self._fit.callbacks
+        state = {
+            **progress._asdict(),
+            "first_rates": self._own.script_rates,
+            "recipes": self._recipes,
+            "loaders": self._course.read(),
+            "callbacks": training_state.read_callbacks(callbacks),
+            "csv": csv_logs.read(callbacks),
+            "attributes": self._attributes.read(reached),
+            **training_state.read_model(self._fit.model, reached),
+        }
+        return state if self._never_finite is None else state | {"never_finite": self._never_finite}
+
+    def remember(self, progress: Progress) -> None:
+        self._own.unsaved = {"progress": progress, "loaders": self._course.read()}
+
+    def end(self, progress: Progress, latest: str | None) -> None:
+        self.note_rates()
+        if progress.epoch >= self._fit.epochs or not progress.step:
+            self._own.epochs = self._fit.epochs
+        if not progress.step and progress.epoch <= self._fit.epochs:
+            self._own.latest = latest
+
+    def _reached(self) -> Reached:
+        internals.attach_state(self._fit.model)
+        return training_state.reached_by(self._fit.model)
+
+    def _go_on_without_checkpoint(self) -> Progress:
+        """The model has the steps of a `fit` that broke off, so they must not be trained again."""
+        unsaved = self._last and self._last.unsaved
+        if not unsaved or unsaved["progress"].epoch < self._fit.initial_epoch:
+            return Progress(self._fit.initial_epoch)
+        progress: Progress = unsaved["progress"]
+        self._course.assign(unsaved["loaders"], allow_new_data=True)
+        self._course.resume()
+        self._fit.begin_at(progress.epoch)
+        logger.warning("Going on where the last fit broke off: %s.", str(progress))
+        return progress
+
+    def _resume(self, name: str, state: State, *, allow_new_data: bool) -> Progress:
+        fit, place = self._fit, f"{self._folder}/{name}"
+        progress = Progress(*(state[field] for field in Progress._fields))
+        if progress.epoch < fit.initial_epoch:
+            progress = Progress(fit.initial_epoch, total_steps=progress.total_steps)
+        has_stopped = training_state.has_stopped_early(fit.callbacks, state["callbacks"])
+        trains = not has_stopped and progress.epoch < fit.epochs
+        self._refuse_repeated_call(progress, trains=trains)
+        # What the script has changed between two calls of `fit` must stay changed.
+        is_current = bool(self._last and self._last.latest == name)
+        params = [(own := port_of(each).params, own.latest) for each in self._loaders]
+        is_anew, changes = self._check(place, state, trains=trains, allow_new_data=allow_new_data)
+
+        self._recipes, self._never_finite = state.get("recipes", []), state.get("never_finite")
+        if trains and not self._last:
+            self._recipes = recipe.with_run(self._recipes, fit.epochs, self._recipe)
+        if is_current:
+            for own, latest in params:
+                own.set(latest)
+            training_state.assign_callbacks(fit.callbacks, state["callbacks"])
+            self._attributes.keep_saving(state.get("attributes", {}))
+        else:
+            self._course.resume()
+            self._assign(state, rates := self._script_rates(state, progress, trains=trains))
+            self._new_rates = set(self._own.rates if recipe.SCHEDULE in changes else rates)
+        self._unfinished = state if progress.step else None
+        csv_logs.resume(fit.callbacks, state.get("csv", []), progress.epoch, trains=trains)
+        fit.begin_at(progress.epoch if trains else fit.epochs)
+
+        if not trains and fit.initial_epoch < fit.epochs:
+            logger.warning(
+                "The run in %s has %s, so fit trains nothing, and the model is that run's. For "
+                "another run, such as the next fold, use another directory.",
+                self._folder,
+                "stopped early" if has_stopped else f"finished its {progress.epoch} epochs",
+            )
+        elif trains and (is_anew or not is_current):
+            text = f"Resuming from {place}: {progress}."
+            text += " Data that differ from the checkpoint's begin anew." * is_anew
+            if told := [each for each in changes if each not in recipe.NO_NEWS]:
+                text += f" The script has changed its {', '.join(told)}."
+            logger.warning("%s", text)
+        return progress
+
+    def _refuse_repeated_call(self, progress: Progress, *, trains: bool) -> None:
+        fit, before = self._fit, self._last and self._last.epochs
+        if not trains and before and fit.initial_epoch < fit.epochs <= before:
+            raise Error(
+                f"This fit would train nothing: the model has just ended fit(epochs={before}) in "
+                f"{self._folder}, and epochs counts from the start of that run. To train on, pass "
+                f"initial_epoch={progress.epoch} and epochs={progress.epoch + fit.epochs}. For "
+                "another run, use another directory."
+            )
+
+    def _check(
+        self, place: str, state: State, *, trains: bool, allow_new_data: bool
+    ) -> tuple[bool, list[str]]:
+        """Moves the loaders. Gives whether one begins anew, and what the script has changed."""
+        before, way_out = self._course.read(), _NEW_DATA
+        try:
+            is_anew = self._course.assign(state["loaders"], allow_new_data=allow_new_data)
+            way_out = _NEW_DIRECTORY
+            training_state.prepare_model(self._fit.model, state, self._look_at_a_batch)
+            self._attributes.check(state.get("attributes", {}), self._reached())
+            return is_anew, self._changes(state, trains=trains, allow_new_data=allow_new_data)
+        except StatusError as error:
+            self._course.assign(before)
+            text = f"Can't resume from {place}. {error} Nothing was deleted. {way_out}"
+            raise StatusError(text) from None
+
+    def _changes(self, state: State, *, trains: bool, allow_new_data: bool) -> list[str]:
+        """Raises StatusError if this is another run than the one that has finished here."""
+        fit, recipes = self._fit, state.get("recipes")
+        if self._last or not recipes or fit.initial_epoch >= fit.epochs:
+            return []
+        changes = recipe.differences(recipes, fit.epochs, self._recipe)
+        if not trains:
+            refused = [each for each in changes if not (allow_new_data and each in recipe.OF_DATA)]
+        elif state["epoch"] >= recipes[-1]["epochs"]:  # More epochs may bring other rates or data.
+            refused = [each for each in changes if each == recipe.MODEL]
+        else:
+            refused = []
+        if refused:
+            raise StatusError(
+                f"Its run has finished, and this script differs from that one in its "
+                f"{', '.join(refused)}. To load its weights anyway, call fit with epochs=0."
+            )
+        return changes
+
+    def _look_at_a_batch(self) -> Any:
+        batch = backends.current().first_batch(self._fit)
+        self._course.undo_look()
+        return batch
+
+    def _script_rates(self, state: State, progress: Progress, *, trains: bool) -> dict[str, float]:
+        """The rates for which the script's values count, and not the checkpoint's."""
+        own, last = self._own, self._last
+        if (progress.epoch, progress.step) > (self._fit.epochs, 0):
+            return own.rates  # A later `fit` saved it, and the script will set the rates for that.
+        first, is_broken_off = state.get("first_rates", {}), last and last.epochs is None
+        rates = {
+            path: rate
+            for path, rate in own.script_rates.items()
+            if first.get(path, rate) != rate
+            or (last and is_broken_off and last.rates.get(path) != own.rates[path])
+        }
+        for path, rate in rates.items() if trains else ():
+            logger.warning("The learning rate of %s is now the script's, %g.", path, rate)
+        return rates
+
+    def _assign(self, state: State, rates: dict[str, float]) -> None:
+        training_state.assign_variables(self._fit.model, state)
+        training_state.assign_callbacks(self._fit.callbacks, state["callbacks"])
+        self._attributes.assign(state.get("attributes", {}), self._reached())
+        self._rates.assign(rates)
