@@ -320,9 +320,8 @@ def test_too_many_generators_are_warned_of(make_loader, caplog):
 
 
 @pytest.mark.parametrize("part", ["load", "collate"])
-def test_state_that_cannot_be_controlled_is_warned_of_once(make_loader, caplog, part):
-    numbers = iter(range(10**6))
-    code = {"load": lambda item: next(numbers), "collate": lambda items: np.full(1, next(numbers))}
+def test_values_from_outside_are_told_of_once(make_loader, caplog, part):
+    code = {"load": lambda _: time.time(), "collate": lambda _: np.full(1, time.time())}
     loader = make_loader(range(4000), batch_size=8, **{part: code[part]})
     list(loader), list(loader)
     assert caplog.text.count("state that tfmpload doesn't control") == 1

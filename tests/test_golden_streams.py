@@ -17,6 +17,19 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "tfmpload")
 
 
+def has_all_of(status, stored):
+    """But for where a seek leads, which decides no item."""
+
+    def without_marks(status):
+        sources = json.loads(json.dumps(status["sources"]))
+        for source in sources:
+            for lane in source["lanes"].values() if source["parts"] else ():
+                del lane[3]
+        return status | {"sources": sources, "states": None}
+
+    return without_marks(status) | without_marks(stored) == without_marks(status)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_batches_and_statuses_never_change(kind):
     """A status may gain keys."""
@@ -26,7 +39,7 @@ def test_batches_and_statuses_never_change(kind):
         seen, statuses = read(make(), count)
         if not agrees(seen, stored["digest"]):
             other_batches.append(seed)
-        elif any(statuses[at] | status != statuses[at] for at, status, *_ in stored["resumes"]):
+        elif not all(has_all_of(statuses[at], status) for at, status, *_ in stored["resumes"]):
             other_statuses.append(seed)
     assert (other_batches, other_statuses) == ([], [])
 

@@ -73,7 +73,7 @@ def test_stream_is_the_same_for_any_workers_and_a_restore_replays_the_hooks(make
     head = [running.get_batch()[0] for _ in range(9)]
     assert as_bytes(head) == expected[:9]
     status = running.get_status()
-    assert inputs_of(running, 2) == expected[8:]
+    assert inputs_of(running, 1) == expected[12:]
     fresh = make()
     fresh.get_batch()  # Its hooks have now run under another seed.
     for loader in (fresh, running):
@@ -91,7 +91,7 @@ def test_an_exception_in_a_hook_surfaces_and_spoils_nothing(make_loader, tmp_pat
         list(loader)
     (tmp_path / "mended").touch()
     twin = make_loader(make_sequence(), batch_size=None, seed=5, num_workers=0)
-    assert inputs_of(loader, 2) == inputs_of(twin, 2)
+    assert inputs_of(loader, 2) == inputs_of(twin, 3)[4:]
 
 
 def test_what_a_pydataset_cant_be_is_refused(make_loader):
@@ -160,17 +160,6 @@ def test_a_pydataset_that_stays_the_same_is_sent_once(make_loader, log):
     loader = make_loader(make_levels(has_hooks=False), **options)
     assert [len(list(loader)) for _ in range(3)] == [4] * 3
     assert log.lines() == ["setup"]
-
-
-@pytest.mark.parametrize(("has_hooks", "steps"), [(True, 2), (True, 4), (False, 2)])
-def test_hooks_under_steps_per_epoch_are_warned_of_once(
-    make_dataset, caplog, tmp_path, has_hooks, steps
-):
-    dataset = make_dataset(make_levels(has_hooks=has_hooks), batch_size=None, num_workers=0)
-    callbacks = [tfmpload.Monitor(dataset), tfmpload.CheckpointCallback(tmp_path, dataset)]
-    options = {"steps_per_epoch": steps, "verbose": 0, "shuffle": False, "callbacks": callbacks}
-    level_model().fit(dataset.repeat(), **options)
-    assert caplog.text.count("not once in steps_per_epoch") == (has_hooks and steps != 4)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

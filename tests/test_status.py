@@ -258,16 +258,14 @@ def sources_of(rows):
     }
 
 
-def test_a_status_from_other_rows_is_taken_with_a_warning(caplog):
+def test_a_status_from_other_rows_is_refused():
     first, second = (np.random.default_rng(n).permutation(1000)[:800].tolist() for n in (1, 2))
     saved, same, other = map(sources_of, (first, first, second))
     for kind, source in saved.items():
-        caplog.clear()
         status = inline(source).get_status()
         inline(same[kind]).set_status(status)
-        assert not caplog.text, kind
-        inline(other[kind]).set_status(status)
-        assert "saved with other rows" in caplog.text, kind
+        with pytest.raises(tfmpload.StatusError, match=r"other rows(.|\n)*keep the weights"):
+            inline(other[kind]).set_status(status)
 
 
 def test_the_digest_of_the_content_never_changes():

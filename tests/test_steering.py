@@ -258,7 +258,7 @@ def test_a_sampler_may_predict_on_another_loader(make_dataset):
     ]
 
 
-def test_an_assignment_without_effect_names_what_to_use(recwarn):
+def test_an_assignment_that_comes_too_late_names_what_to_use(recwarn):
     weighted, mix, pad = tfmpload.Weighted([1, 2]), Mix([[1], [2]]), tfmpload.Pad()
     mix.weights, pad.value = (1.0, 3.0), 1
     loader = Loader(mix, batch_size=1, collate=pad)
@@ -272,7 +272,7 @@ def test_an_assignment_without_effect_names_what_to_use(recwarn):
         (mix, "weights", "a new loader"),
         (pad, "value", "a new loader"),
     ]:
-        with pytest.warns(UserWarning, match=f"{name} has no effect.*{remedy}"):
+        with pytest.raises(AttributeError, match=f"{name} can't be changed.*{remedy}"):
             setattr(owner, name, None)
 
 

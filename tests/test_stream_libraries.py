@@ -104,8 +104,7 @@ def test_hugging_face_steps_that_span_shards_resume_exactly(make_loader, hugging
 
     assert resumed(hugging_face.skip(1190).take(30)) == list(range(1190, 1220))
     shuffled = hugging_face.shuffle(0, buffer_size=50).take(90)
-    unbroken = make_loader(shuffled, id_of, batch_size=90, num_workers=0, seed=0)
-    assert resumed(shuffled) == unbroken.get_batch().tolist() != unbroken.get_batch().tolist()
+    assert resumed(shuffled) == list(map(id_of, shuffled))
 
 
 @needs_torch

@@ -152,14 +152,14 @@ def test_an_item_that_read_goes_on_to_change_is_kept_as_it_was():
     assert Loader(generate, batch_size=5, num_workers=0).get_batch().ravel().tolist() == [*range(5)]
 
 
-def test_an_unfinished_pass_is_read_again_and_skip_epoch_moves_on(make_loader):
+def test_leaving_a_pass_and_skip_epoch_both_move_on(make_loader):
     loader = make_loader(Stream(UNEVEN, read), batch_size=2, shuffle=True, seed=0)
     begun = items_of(itertools.islice(loader, 300))
-    one, two = items_of(loader), items_of(loader)
+    two = items_of(loader)
     other = make_loader(Stream(UNEVEN, read), batch_size=2, shuffle=True, seed=0, num_workers=0)
-    other.get_batch()
+    assert other.get_batch().tolist() == begun[:2]
     other.skip_epoch()
-    assert begun == one[:600] and items_of(other) == two != one
+    assert items_of(other) == two and sorted(two) == EVERY_ITEM and two[:600] != begun
 
 
 def filtered(part):
@@ -236,9 +236,10 @@ def test_a_resume_opens_no_finished_part_and_loads_no_skipped_item(make_loader, 
     options = {"batch_size": 8, "shuffle": shuffle, "seed": 0}
     loader = make_loader(stream, load, num_workers=0, **options)
     done = items_of(first(loader, 30))
+    status = saved(loader)
     log.path.write_text("")
     other = make_loader(stream, load, num_workers=1, **options)
-    other.set_status(saved(loader))
+    other.set_status(status)
     rest = items_of(other)
     assert len({*done, *rest}) == len(done + rest) == 480
     expected = [f"load {item}" for item in rest] + [f"open {n}" for n in {i // 1000 for i in rest}]
@@ -294,13 +295,16 @@ def test_a_part_that_has_shrunk_is_a_status_error(shuffle, left):
         loader.get_batch()
 
 
-def test_a_read_that_gives_other_items_on_resume_is_told_of(caplog):
-    starts = itertools.count(0, 1000)
-    loader = Loader(lambda: range(start := next(starts), start + 99), batch_size=9, num_workers=0)
+def test_a_part_that_has_other_items_at_the_resume_is_a_status_error(tmp_path):
+    (path := tmp_path / "first").write_text("0")
+    stream = Stream([path], lambda path: range(int(path.read_text()), 2000))
+    loader = Loader(stream, batch_size=9, num_workers=0)
     loader.get_batch()
-    loader.set_status(saved(loader))
-    loader.get_batch()
-    assert "now gives other items than before" in caplog.text
+    status = saved(loader)
+    path.write_text("1000")
+    loader.set_status(status)
+    with pytest.raises(tfmpload.StatusError, match="now gives other items than before"):
+        loader.get_batch()
 
 
 def test_the_status_is_small_however_many_parts_there_are():

@@ -126,7 +126,8 @@ class Port:
         self._reader.start(loads=False)
 
     def status_at(self, mark: Bookmark) -> Status:
-        return self._reader.statuses.encode(mark.place)
+        """For a checkpoint, which the next time may be taken at any step."""
+        return self._reader.status_at(mark.place, anywhere=True)
 
     def batches(self) -> Iterator[Any]:
         """One epoch of the current pass."""

@@ -6,7 +6,6 @@ import inspect
 import math
 import numbers
 import sys
-import warnings
 import weakref
 from typing import Any
 
@@ -18,13 +17,12 @@ _in_use = weakref.WeakValueDictionary[int, Any]()
 class Settled:
     """An object whose arguments count only as they were when it was made, or first used.
 
-    An assignment to one of their names is warned of from then on.
+    An assignment to one of their names raises from then on.
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name[:1] != "_" and _in_use.get(id(self)) is self and (remedy := self._remedy(name)):
-            kind = type(self).__name__
-            warnings.warn(f"Assigning to {kind}.{name} has no effect. {remedy}", stacklevel=2)
+            raise AttributeError(f"{type(self).__name__}.{name} can't be changed now. {remedy}")
         super().__setattr__(name, value)
 
     def _remedy(self, name: str) -> str | None:

@@ -220,7 +220,7 @@ class Loader(checks.Settled):
 
     def get_status(self, ids: bool = False) -> Status:
         """The consumer's position, as a small dict for `json.dumps`. `ids` adds `data_ids`."""
-        return self._reader.statuses.encode(self._cursor.exact_place(), ids=ids)
+        return self._reader.status_at(self._cursor.exact_place(), ids=ids)
 
     def set_status(self, status: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from a status. One that doesn't fit raises `StatusError`, and changes nothing.

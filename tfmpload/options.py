@@ -95,7 +95,7 @@ def sampler(sampler: Any, shuffle: Any) -> Sampler:
     shuffles = checks.flag("shuffle", shuffle)
     if sampler is None:
         return Shuffled() if shuffles else InOrder()
-    return sampler if isinstance(sampler, Sampler) else OwnSampler(sampler)
+    return sampler if isinstance(sampler, Sampler) else OwnSampler(sampler, shuffles=shuffles)
 
 
 class Arrangement(NamedTuple):
@@ -123,7 +123,7 @@ def arrangement(
     drops = checks.flag("drop_remainder", drop_remainder)
     index, count = _shard(shard)
     if seed is None:
-        is_fixed = isinstance(sampler, InOrder) or getattr(sampler, "is_list", False)
+        is_fixed = isinstance(sampler, InOrder) or getattr(sampler, "is_fixed", False)
         if count > 1 and not is_fixed:
             raise ValueError(
                 "Shards in a random order need an explicit seed, the same on every host: "

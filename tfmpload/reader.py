@@ -16,7 +16,7 @@ from tfmpload.passes import Bookmark
 from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
 from tfmpload.stats import Meter
-from tfmpload.status import StatusCodec
+from tfmpload.status import Place, Status, StatusCodec
 from tfmpload.statuses import Statuses
 from tfmpload.steering.params import Params
 from tfmpload.streams.packing import Packing
@@ -39,7 +39,7 @@ class Reader:
     ) -> None:
         self.options, self.policy, self.workers = options, policy, workers
         self.prefetcher, self.params = prefetcher, Params()
-        self.statuses = Statuses(codec, self.params, prefetcher.checker, prefetcher.hooks)
+        self.statuses = Statuses(codec, self.params, prefetcher.checker, options, prefetcher.hooks)
 
         def on_move(undelivered: int) -> None:
             # How far a group has run ahead is a matter of timing, and must decide nothing.
@@ -101,6 +101,12 @@ class Reader:
             return None
         self.meter.count(len(group.shapes), group.samples)
         return group
+
+    def status_at(self, place: Place, *, ids: bool = False, anywhere: bool = False) -> Status:
+        """Raises if it would not resume. With `anywhere`, also if a later one would not."""
+        status = self.statuses.encode(place, ids=ids)
+        self.prefetcher.check_resumable(place.plan, place.position, anywhere=anywhere)
+        return status
 
     def start(self, *, loads: bool = True) -> None:
         """Starts the workers, and has them load from where the next pass begins."""

@@ -15,7 +15,6 @@ from tfmpload.errors import StatusError
 from tfmpload.order.permutation import Indices
 from tfmpload.order.plan import Plan, Position
 from tfmpload.order.sized import Order, SizedPlan
-from tfmpload.script.notices import Notices
 from tfmpload.sources.content import content_digest
 from tfmpload.sources.digest import names_digest
 from tfmpload.sources.hooks import EpochHooks
@@ -63,7 +62,6 @@ class StatusCodec:
         self._most_epochs = MOST_REPLAYED_EPOCHS if EpochHooks.of(source) else MOST_EPOCHS
         self._source = source
         self._content = content_digest(source)  # Now, before a hook or a cache changes the source.
-        self._notices = Notices()
         self._adopts_seed = adopts_seed
         self._needs_batch_size = needs_batch_size
 
@@ -95,8 +93,12 @@ class StatusCodec:
             raise damaged("batch_idx", batch_idx, expected)
         if (bad_samples := count_in(status, "bad_samples")) > plan.total(epoch):
             raise damaged("bad_samples", bad_samples, f"at most the epoch's {plan.total(epoch)}")
-        self._check_content(status)
         return _place(plan, epoch, samples, bad_samples)
+
+    def changed_sources(self, status: Mapping[str, Any]) -> list[Any]:
+        """Those that show other rows than they did for a status that `decode` has taken."""
+        is_other = status.get("format", 1) > 1 and has_other_content(status, self._content)
+        return [self._source] * is_other
 
     def _decode_bare(self, status: Mapping[str, Any], current: Place) -> Place:
         known = cast(SizedPlan, current.plan)
@@ -135,10 +137,6 @@ class StatusCodec:
             del identity["global_batch_size"]
         check_identity(status, identity)
         return order, count_in(status, "epoch", 0, self._most_epochs)
-
-    def _check_content(self, status: Mapping[str, Any]) -> None:
-        if status["format"] > 1:
-            check_content(field_of(status, "content"), self._content, self._notices)
 
     def _identity(self, order: Order) -> Status:
         return {
@@ -191,16 +189,11 @@ def check_identity(status: Mapping[str, Any], identity: Status) -> None:
             )
 
 
-def check_content(saved: Any, own: str | None, notices: Notices) -> None:
-    """Only a warning, because the user may have mended a label on purpose."""
+def has_other_content(status: Mapping[str, Any], own: str | None) -> bool:
+    saved = field_of(status, "content")
     if saved is not None and not (isinstance(saved, str) and re.fullmatch("[0-9a-f]{16}", saved)):
         raise damaged("content", saved, "a digest or null")
-    if saved and own and saved != own:
-        notices.say(
-            "The status was saved with other rows than this source has, or with these in "
-            "another order. If the data was split or shuffled without a seed, the run now "
-            "trains on what it had held out. Seed that step, and start again."
-        )
+    return bool(saved and own and saved != own)
 
 
 def _place(plan: SizedPlan, epoch: int, samples: int, bad_samples: int) -> Place:

@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from tfmpload.batching.checker import Checker
+from tfmpload.batching.options import LoadOptions
+from tfmpload.errors import StatusError
 from tfmpload.samples.draws import NO_PARAMS
 from tfmpload.samples.precedents import Precedents
+from tfmpload.sources.columns import columns_of, unwrapped
+from tfmpload.sources.content import has_rows
 from tfmpload.sources.hooks import EpochHooks
+from tfmpload.sources.reached import reached_digests
 from tfmpload.status import MOST_REPLAYED_EPOCHS, Place, Status, StatusCodec, count_in, damaged
 from tfmpload.steering.params import Params, as_text
+from tfmpload.streams.mix import Mix
 from tfmpload.streams.status import FlowCodec
+from tfmpload.streams.stream import Stream
 
 
 class Statuses:
@@ -25,8 +32,10 @@ class Statuses:
         codec: StatusCodec | FlowCodec,
         params: Params,
         checker: Checker,
+        options: LoadOptions,
         hooks: EpochHooks | None,
     ) -> None:
+        self._reached = reached_digests(_roots(options))  # Now, before a pass changes anything.
         self._codec, self._params, self._checker, self._hooks = codec, params, checker, hooks
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
@@ -37,6 +46,8 @@ class Statuses:
             status["next_params"] = json.loads(latest)
         if self._hooks is not None and self._hooks.calls is not None:
             status["hook_calls"] = self._hooks.calls
+        if self._reached:
+            status["reached"] = dict(self._reached)
         precedents = self._checker.precedents if self._checker.declared is None else {}
         if precedents and (status["epoch"] or status["batch_idx"]):
             status["forms"] = {
@@ -48,6 +59,7 @@ class Statuses:
         """Takes the params too. Raises StatusError, and then changes nothing."""
         place = self._codec.decode(status, current)
         own = status if isinstance(status, Mapping) else status[0]  # One for each host.
+        self._check_data(own)
         params = _params(own, "params", NO_PARAMS)
         latest, precedents = _params(own, "next_params", params), _precedents(own)
         if self._hooks is not None:
@@ -58,6 +70,32 @@ class Statuses:
         if self._checker.first is None and self._checker.declared is None:
             self._checker.precedents = precedents
         return place
+
+    def _check_data(self, status: Any) -> None:
+        if not isinstance(saved := status.get("reached", {}), Mapping):
+            raise damaged("reached", saved, "a dict of digests")
+        alike = [saved[key] == own for key, own in self._reached.items() if key in saved]
+        # What an object of the user's shows may be a log or a cache. `reached` leaves those out.
+        changed = self._codec.changed_sources(status)
+        columns = [column for source in changed for column in columns_of(unwrapped(source))]
+        if not all(alike) or any(map(has_rows, columns)) or (changed and not alike):
+            raise StatusError(
+                "The status was saved with other rows than this loader has, or with these in "
+                "another order: in the source, or in an array or a list that the loading code "
+                "uses. If the data is split or shuffled without a seed, going on would train on "
+                "rows that were held out. Seed that step. To keep the weights and begin the data "
+                "anew, restore only the model, and leave out set_status."
+            )
+
+
+def _roots(options: LoadOptions) -> dict[str, Any]:
+    sources = options.source.sources if isinstance(options.source, Mix) else [options.source]
+    roots = {"load": options.load}
+    for number, source in enumerate(sources):
+        is_stream = isinstance(source, Stream)
+        roots[f"source{number or ''}"] = source.parts if is_stream else source
+        roots[f"read{number or ''}"] = source.read if is_stream else None
+    return roots
 
 
 def _params(status: Mapping[str, Any], key: str, default: str) -> str:

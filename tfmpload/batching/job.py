@@ -19,6 +19,8 @@ from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.script.generators import Generators
 from tfmpload.sources.guard import guarded
 
+_LOADING = ("source", "load", "collate")
+
 
 class BatchJob:
     def __init__(self, options: LoadOptions, policy: ErrorPolicy) -> None:
@@ -38,14 +40,17 @@ class BatchJob:
         options = self.options
         parts = set_up(self.parts)
         self._gatherer = options.gatherer()
-        self.generators = Generators(parts)
+        self.generators = self._generators_of(parts)
         source, load, collate = options.source, parts.get("load"), parts.get("collate")
         if load is not None or collate is not None:
             source = guarded(source, self.generators.key_types)
         load, combine = (None, load) if options.load_batches else (load, collate)
         self._attempts = Attempts(source, load, combine, self.policy, self.generators)
         self._prepare(parts)
-        self._prober = Prober(self._attempts)
+        self._prober = Prober(self._attempts, {name: parts.get(name) for name in _LOADING})
+
+    def _generators_of(self, parts: dict[str, Any]) -> Generators:
+        return Generators(parts)
 
     def _prepare(self, parts: dict[str, Any]) -> None:
         """For a subclass, which may replace `_attempts`. No part is `"file.py:name"` any more."""
@@ -54,9 +59,11 @@ class BatchJob:
         self._prober.before(task, context)
         began, rows = monotonic(), 0
         for count, loaded in self._load(task, context):
+            if fault := self._prober.after(task, context, task.rows[rows : rows + count]):
+                loaded = Loaded(failures=[(row, fault) for row in task.rows[rows : rows + count]])
             rows += count
             yield count, loaded
-        self._prober.count(rows, monotonic() - began)
+        self._prober.count(monotonic() - began)
 
     def _load(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Loaded | None]]:
         request: Request = task.body

@@ -137,6 +137,9 @@ class Prefetcher:
     def close(self) -> None:
         self.executor.close()
 
+    def check_resumable(self, plan: Plan, position: Position, *, anywhere: bool = False) -> None:
+        """A sized source can be resumed at any position."""
+
     def first_spec(self, plan: Plan, position: Position) -> Spec:
         """The spec of the first batch. This loads no other, and keeps that one for `take`."""
         with self._reading():

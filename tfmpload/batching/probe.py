@@ -1,6 +1,8 @@
-"""A net under all seeding: workers load one sample again, and the parent compares their digests.
+"""Finds state in the loading code, by loading a sample again with the same draws.
 
-If those differ, the loading code has state that tfmpload doesn't control.
+If the two differ and the values that the code reaches have moved, as a cursor does, the samples
+depend on who has loaded what. That is an error. Otherwise the difference has come from outside,
+and the parent says so once.
 """
 
 from __future__ import annotations
@@ -9,18 +11,23 @@ import hashlib
 import itertools
 import pickle
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from tfmpload.batching.attempts import Attempts, flattened
 from tfmpload.batching.request import Part, Probe, Request
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.order.plan import Plan, Span
+from tfmpload.samples.draws import has_several_threads
 from tfmpload.script import reporting
+from tfmpload.script.state import Watch
 
 # A worker checks after so many samples of its own, or after a few if they have taken so long. Twice
 # in a row shows a counter, even if all workers have counted equally far.
 _DUE = ((150, 0.3), (150, 0.3), (2000, 60.0))
 _FEWEST_SAMPLES = 8
+_LOOK_FACTOR = 16  # It looks for moved values after its first rows, and then ever more seldom.
 _ROWS_WITH_PROBE = 100_000
 _BYTES_OF_PROBES = 256 << 20
 
@@ -57,53 +64,112 @@ class Probes:
 
 
 class Prober:
-    """The worker's side. Any of its threads may call it."""
+    """The worker's side. Any of its threads may call it. `roots` are the user's code and data."""
 
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: Attempts, roots: Mapping[str, Any]) -> None:
         self._attempts, self._due, self._loaded = attempts, list(_DUE), 0
+        self._roots, self._watch, self._next_look = roots, Watch(roots), 1
+        self._digests: dict[int, bytes | None] = {}  # Of the parent's probes.
+        self._is_from_the_start: bool | None = None
+        self._fault: Failure | None = None
         self._seconds = 0.0
         self._lock = threading.Lock()
 
     def before(self, task: Task, context: WorkerContext) -> None:
+        """Loads the sample that the parent has chosen, if that is due."""
         probe = task.body.probe
         if self._due and probe is not None and not task.alone and self._lock.acquire(False):
             try:
                 while self._due and self._has_reached(*self._due[0]):
                     del self._due[0]
-                    self._check(probe, task, context)
+                    self._report(probe, task, context)
             finally:
-                reporting.mute(False)
                 self._lock.release()
 
-    def count(self, rows: int, seconds: float) -> None:
-        self._loaded += rows
+    def after(self, task: Task, context: WorkerContext, rows: list[int]) -> Failure | None:
+        """Before these rows are sent. Nothing is loaded again unless a value has moved."""
+        self._loaded += len(rows)
+        if self._loaded >= self._next_look and not task.alone and self._lock.acquire(False):
+            try:
+                self._next_look = self._loaded * _LOOK_FACTOR
+                self._look(task, context, rows)
+            finally:
+                self._lock.release()
+        return self._fault
+
+    def count(self, seconds: float) -> None:
         self._seconds += seconds
 
     def _has_reached(self, rows: int, seconds: float) -> bool:
         return self._loaded >= (_FEWEST_SAMPLES if self._seconds >= seconds else rows)
 
-    def _check(self, probe: Probe, task: Task, context: WorkerContext) -> None:
-        """On the heartbeat it stands as the task's first row, so a hang is noticed as any other."""
-        attempts, row, samples = self._attempts, task.rows[0], []
-        request: Request = task.body._replace(epoch=probe.epoch, precedents={})
-        task = task._replace(body=request)
-        reporting.mute(True)
-        for place, index in enumerate(probe.indices):
-            part = Part(0, [row], [index], probe.first_draw + place - row)
-            samples.append(attempts.once(task, context, part)[-1])
-            if type(samples[-1]) is Failure:
-                return
-        value = samples[0]
-        if attempts.combine is not None:
-            part = Part(0, [row], probe.indices, probe.first_draw)
-            value = attempts.combined(task, context, part, row, samples)
-        flat = flattened(value, request, context, None, is_batch=attempts.combine is not None)
-        if isinstance(flat, Failure):
+    def _report(self, probe: Probe, task: Task, context: WorkerContext) -> None:
+        if (digest := self._digest(probe, task, context, task.rows[0])) is None:
             return
+        if self._digests.setdefault(probe.number, digest) != digest:
+            self._blame(self._watch.moved(only_counters=has_several_threads()))
+        if self._fault is None:
+            subject = f"{'the batch with ' * (self._attempts.combine is not None)}{probe.name}"
+            reporting.send(reporting.Probed(probe.number, subject, digest))
+
+    def _look(self, task: Task, context: WorkerContext, rows: list[int]) -> None:
+        """In the caller, a run from its start calls the code as a plain loop does."""
+        request: Request = task.body
+        if self._is_from_the_start is None:
+            self._is_from_the_start = not request.epoch and not request.first_draw
+        only_counters = context.in_caller or has_several_threads()
+        if context.in_caller and self._is_from_the_start:
+            return
+        if not self._watch.moved(only_counters=only_counters):
+            return
+        part = next(part for part in request.parts(task.rows) if rows[0] in part.rows)
+        indices = part.indices if self._attempts.combine is not None else part.indices[:1]
+        probe = Probe(0, request.epoch, part.draw_offset + part.rows[0], indices, "")
+        watch = Watch(self._roots)
+        digests = {self._digest(probe, task, context, rows[0]) for _ in range(2)}
+        if len(digests - {None}) > 1:
+            self._blame(watch.moved(only_counters=only_counters))
+
+    def _blame(self, paths: list[str]) -> None:
+        if paths:
+            self._fault = Failure(
+                "depends on what was loaded before it. As a check, a sample was loaded again with "
+                f"the same draws and came out different, and {', '.join(paths[:3])} had changed. "
+                "Each worker has its own such state, and a resume has none, so samples would be "
+                "lost or doubled. Make each sample depend only on its item, tfmpload.rng() and "
+                "tfmpload.sample_info(). For data that can only be read in order, pass a generator "
+                "function as the source.",
+                is_fatal=True,
+            )
+
+    def _digest(self, probe: Probe, task: Task, context: WorkerContext, row: int) -> bytes | None:
+        """On the heartbeat it stands as that row, so a hang is noticed as any other."""
+        request: Request = task.body._replace(epoch=probe.epoch, precedents={})
+        reporting.mute(True)
+        try:
+            value = self._loaded_again(probe, task._replace(body=request), context, row)
+        finally:
+            reporting.mute(False)
+        if type(value) is Failure:
+            return None
+        flat = flattened(value, request, context, None, is_batch=self._attempts.combine is not None)
+        if isinstance(flat, Failure):
+            return None
         digest = hashlib.blake2b()
         for array in flat[1]:
             digest.update(
                 ascii(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
             )
-        subject = f"{'the batch with ' * (attempts.combine is not None)}{probe.name}"
-        reporting.send(reporting.Probed(probe.number, subject, digest.digest()))
+        return digest.digest()
+
+    def _loaded_again(self, probe: Probe, task: Task, context: WorkerContext, row: int) -> Any:
+        attempts, samples = self._attempts, []
+        for place, index in enumerate(probe.indices):
+            part = Part(0, [row], [index], probe.first_draw + place - row)
+            samples.append(attempts.once(task, context, part)[-1])
+            if type(samples[-1]) is Failure:
+                return samples[-1]
+        if attempts.combine is None:
+            return samples[0]
+        part = Part(0, [row], probe.indices, probe.first_draw)
+        return attempts.combined(task, context, part, row, samples)

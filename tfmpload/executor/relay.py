@@ -128,8 +128,7 @@ class Relay:
             self._has_told_of_state = True
             self._notices.say(
                 f"As a check, {report.subject} was loaded again with the same draws, and came out "
-                "different. The loading code has state that tfmpload doesn't control, such as a "
-                "counter, an iterator, the time, or a generator inside a compiled library. So the "
-                "batches depend on the workers, and a resume is not exact. Make each sample depend "
-                "only on its item, tfmpload.rng() and tfmpload.sample_info()."
+                "different. The loading code has state that tfmpload doesn't control, such as the "
+                "time, a server, or a generator inside a compiled library. So another run or a "
+                "resume gives other bits. To avoid that, draw from tfmpload.rng()."
             )

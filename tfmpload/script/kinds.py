@@ -131,6 +131,32 @@ class Kinds:
         return value, next(kind for base, kind in self._kinds.items() if isinstance(value, base))
 
 
+def is_seeded_by_the_system(generator: Any) -> bool:
+    """Whether it was made without a seed. A `random.Random` shows that until its first draw."""
+    if isinstance(generator, random.Random):
+        *words, position = generator.getstate()[1]
+        return position == len(words) and len(set(_twister_key(words))) > len(words) // 2
+    bits = getattr(generator, "_bit_generator", generator)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    if not isinstance(entropy, int) or not 96 < entropy.bit_length() <= 128:
+        return False
+    # Before NumPy 2, a copy has the original's state beside new entropy.
+    own = bits.state["state"].get("inc")
+    return own is None or bool(own == type(bits)(bits.seed_seq).state["state"]["inc"])
+
+
+def _twister_key(words: list[int]) -> Any:
+    """Undoes the Mersenne Twister's two rounds of seeding, which repeat a short key many times."""
+
+    def spread(values: Any, factor: int) -> Any:
+        return (values ^ values >> 30) * np.uint32(factor)
+
+    second = np.array(words, np.uint32)
+    first = (second + np.arange(len(words), dtype=np.uint32))[1:] ^ spread(second[:-1], 1566083941)
+    start = np.random.RandomState(19650218).get_state(False)["state"]["key"]
+    return (first[1:] - (start[2:] ^ spread(first[:-1], 1664525))).tolist()
+
+
 def is_image_iterator(value: Any) -> bool:
     modules = (sys.modules.get(name) for name in _IMAGE_MODULES)
     return any(getattr(module, "Iterator", None) in type(value).__mro__ for module in modules)

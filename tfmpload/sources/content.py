@@ -24,6 +24,13 @@ _ROWS = 32
 _VALUES = 256  # Of one array.
 _PARTS = 16  # Of one container.
 _DEEPEST = 4
+_LIBRARY_TABLES = (
+    ("datasets", "Dataset"),
+    ("pandas", "DataFrame"),
+    ("pandas", "Series"),
+    ("polars", "DataFrame"),
+    ("h5py", "Dataset"),
+)
 
 
 def content_digest(source: Any) -> str | None:
@@ -31,21 +38,26 @@ def content_digest(source: Any) -> str | None:
     digest, is_empty = hashlib.blake2b(digest_size=8), True
     for column in columns_of(unwrapped(source)):
         with contextlib.suppress(Exception):  # Loading will tell what is wrong with it.
-            for row in _rows(column.sequence if isinstance(column, Batches) else column, 0):
+            for row in rows_of(column.sequence if isinstance(column, Batches) else column):
                 is_empty = False
-                digest.update(ascii(_summary(row, 0)).encode())
+                digest.update(ascii(summary(row)).encode())
     return None if is_empty else digest.hexdigest()
 
 
 def item_digest(item: Any) -> int:
     """The same for one item of a stream."""
     try:
-        return zlib.crc32(ascii(_summary(item, 0)).encode())
+        return zlib.crc32(ascii(summary(item)).encode())
     except Exception:  # Loading will tell what is wrong with it.
         return 0
 
 
-def _rows(column: Any, depth: int) -> Iterator[Any]:
+def has_rows(value: Any) -> bool:
+    """Whether it is a table, whose rows can be read without any code of the user's."""
+    return _is_table(value) or any(is_a(value, *kind) for kind in _LIBRARY_TABLES)
+
+
+def rows_of(column: Any, depth: int = 0) -> Iterator[Any]:
     if is_a(column, "datasets", "Dataset"):  # As Arrow has them: no image is decoded.
         table = column.with_format("arrow")[_places(len(column))]
         for name in sorted(table.column_names):
@@ -71,7 +83,7 @@ def _rows(column: Any, depth: int) -> Iterator[Any]:
         for name, part in sorted(getattr(column, "__dict__", {}).items()):
             if not name.startswith("_") and hasattr(type(part), "__getitem__"):
                 with contextlib.suppress(Exception):
-                    yield from _rows(part, depth + 1)
+                    yield from rows_of(part, depth + 1)
 
 
 def _is_table(value: Any) -> bool:
@@ -86,7 +98,7 @@ def _places(length: int) -> list[int]:
     return [place * (length - 1) // max(count - 1, 1) for place in range(count)]
 
 
-def _summary(value: Any, depth: int) -> Any:
+def summary(value: Any, depth: int = 0) -> Any:
     """Builtin values, whose text is the same in every process and version."""
     if isinstance(value, (str, os.PathLike)):  # Without the folder, so that the data may move.
         return str(value).replace("\\", "/").rpartition("/")[2][-_VALUES:]
@@ -102,9 +114,9 @@ def _summary(value: Any, depth: int) -> Any:
         values = np.asarray(value).flat[
             : min(value.size, 1 << 16) : min(value.size, 1 << 16) // _VALUES + 1
         ]
-        return [_summary(each, depth + 1) for each in values.tolist()]
+        return [summary(each, depth + 1) for each in values.tolist()]
     if isinstance(value, dict):
         value = [value[key] for key in sorted(itertools.islice(value, _PARTS), key=str)]
     elif not isinstance(value, (list, tuple)):
         value = [part for name, part in getattr(value, "__dict__", {}).items() if name[:1] != "_"]
-    return [_summary(part, depth + 1) for part in value[:_PARTS]]
+    return [summary(part, depth + 1) for part in value[:_PARTS]]

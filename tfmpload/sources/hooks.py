@@ -12,7 +12,7 @@ import numpy as np
 from tfmpload.errors import Error
 from tfmpload.samples.draws import Draws, draws_for, with_generators_restored
 from tfmpload.script.generators import Generators
-from tfmpload.script.kinds import is_image_iterator
+from tfmpload.script.kinds import is_image_iterator, is_seeded_by_the_system
 from tfmpload.script.walk import Reach
 from tfmpload.sources.pydataset import Batches, order_images
 
@@ -37,6 +37,7 @@ class EpochHooks:
         self._done = 0
         self._last_run: tuple[int, int] | None = None  # The seed and number of the latest call.
         self._has_failed = False
+        self._unseeded: dict[int, Any] = {}  # Once seeded, they may no longer show that.
         self._original: _Snapshot | None = None
 
     @classmethod
@@ -75,11 +76,17 @@ class EpochHooks:
                 self._run(hook, seed, number)
         self._done = calls
 
+    def _needs_a_seed(self, generator: Any) -> bool:
+        """One with a seed of the user's goes on from hook to hook, as a replay repeats that."""
+        if is_seeded_by_the_system(generator):
+            self._unseeded[id(generator)] = generator
+        return id(generator) in self._unseeded
+
     def _run(self, hook: Any, seed: int, number: int, purpose: str = "hook") -> None:
         self._original = self._original or _Snapshot(self._source.sequence)
         self._last_run, self._has_failed = (seed, number), True
         self.version += 1
-        generators = Generators({"source": self._source}, _is_seeded_by_the_system)
+        generators = Generators({"source": self._source}, self._needs_a_seed)
         with_generators_restored(_call_seeded, hook, generators, draws_for(seed, purpose), number)
         self._has_failed = False
 
@@ -87,13 +94,6 @@ class EpochHooks:
 def _image_iterators(source: Batches) -> list[Any]:
     visits = Reach({"source": source}).visits
     return [visit.value for visit in visits if is_image_iterator(visit.value)]
-
-
-def _is_seeded_by_the_system(generator: Any) -> bool:
-    """One with a seed of the user's goes on from hook to hook, as a replay repeats that exactly."""
-    bits = getattr(generator, "_bit_generator", generator)
-    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
-    return isinstance(entropy, int) and 96 < entropy.bit_length() <= 128
 
 
 def _call_seeded(hook: Any, generators: Generators, draws: Draws, number: int) -> None:

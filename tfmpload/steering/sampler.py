@@ -6,6 +6,7 @@ import copy
 import inspect
 import itertools
 import numbers
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ import numpy as np
 from tfmpload.checks import is_a
 from tfmpload.errors import Error
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.order.permutation import Indices
+from tfmpload.order.permutation import Indices, derive_key, permute
 from tfmpload.order.sampler import Sampler
 from tfmpload.order.steered import Drawn
 from tfmpload.samples.draws import draws_for, restoring_generators
@@ -22,6 +23,7 @@ from tfmpload.script.generators import Generators
 
 _MOST_SAMPLES = 10**8  # From an iterator, which may have no end.
 _BLOCK = 1 << 16
+_FEWEST_TO_COMPARE = 16  # A shorter order may come twice by chance.
 
 # Not the lock for loading in the caller: a sampler may wait for that, in `model.predict`.
 _sampling = ProcessLock()
@@ -30,7 +32,7 @@ _sampling = ProcessLock()
 class OwnSampler(Sampler):
     """A function of the epoch, a torch sampler, or a list. The consumer's thread calls it."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, *, shuffles: bool = False) -> None:
         is_iterable = hasattr(type(given), "__iter__") and not isinstance(given, type)
         if isinstance(given, Iterator):
             raise TypeError(
@@ -46,6 +48,8 @@ class OwnSampler(Sampler):
             )
         self._given, self._is_function = given, not is_iterable
         self.is_list = isinstance(given, (list, tuple, range, np.ndarray))
+        self.is_fixed, self._shuffles = self.is_list and not shuffles, shuffles
+        self._latest: tuple[int, int] | None = None  # An epoch, and a digest of its order.
         self._forms_batches: bool | None = None
         self._length, self._allows_batches = 0, True
 
@@ -76,6 +80,16 @@ class OwnSampler(Sampler):
     def draw(self, seed: int, epoch: int) -> Drawn:
         drawn: Drawn = self._seeded(lambda: self._drawn(epoch), seed, epoch)
         self._forms_batches = drawn.sizes is not None
+        if self._shuffles and self.is_list:
+            return _shuffled(drawn, derive_key(seed, "list", epoch))
+        if self._shuffles and len(np.unique(drawn.ids)) >= _FEWEST_TO_COMPARE:
+            earlier, self._latest = self._latest, (epoch, zlib.crc32(drawn.ids.tobytes()))
+            if earlier is not None and earlier[0] != epoch and earlier[1] == self._latest[1]:
+                raise ValueError(
+                    f"shuffle=True asks for a new order in each epoch, and the sampler gives epoch "
+                    f"{epoch} that of epoch {earlier[0]}. Shuffle in the sampler, or pass its "
+                    "indices as a list. To keep its order, leave out shuffle."
+                )
         return drawn
 
     def _seeded(self, function: Callable[[], Any], seed: int, epoch: int) -> Any:
@@ -116,6 +130,16 @@ class OwnSampler(Sampler):
                 f"range: the source has {self._length} items, from 0 to {self._length - 1}."
             )
         return Drawn(ids, sizes)
+
+
+def _shuffled(drawn: Drawn, key: int) -> Drawn:
+    """Batches stay whole."""
+    count = len(drawn.ids if drawn.sizes is None else drawn.sizes)
+    order = permute(key, count, np.arange(count))
+    if drawn.sizes is None:
+        return Drawn(drawn.ids[order])
+    batches = np.split(drawn.ids, np.cumsum(drawn.sizes)[:-1])
+    return Drawn(np.concatenate([batches[place] for place in order]), drawn.sizes[order])
 
 
 def _read(order: Any, whose: str) -> Drawn:

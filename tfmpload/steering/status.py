@@ -38,7 +38,6 @@ class SteeredCodec(StatusCodec):
         if "data_ids" in status or samples or batch_idx:
             given = _drawn(status, order.length, samples), samples
         bad_samples = count_in(status, "bad_samples", 0, samples)
-        self._check_content(status)
         plan = SteeredPlan(order, known.draw, epoch, step, given)
         return Place(plan, plan.start, bad_samples * (plan.epoch_of(plan.start) == epoch))
 

@@ -35,6 +35,7 @@ class Cutter:
         self._places: list[Later] = []  # Before each item.
         self._failures: list[tuple[int, Item]] = []  # With the number of items before each.
         self._is_over = False
+        self._end = start.inner.place  # After the epoch, once the feed has come that far.
 
     def batches(self) -> Batches:
         plan, start = self._plan, self._position
@@ -53,6 +54,7 @@ class Cutter:
                 if item is None:
                     if flow.is_endless:
                         continue
+                    self._end = place
                     yield from self._last_batches(feed)
                     return
                 if type(item[DATA]) is Failure:
@@ -90,7 +92,7 @@ class Cutter:
             return
         bad = bad_sample(self._plan, item, self._position.epoch)
         if failure.is_fatal:
-            raise StatusError(f"{bad.error} The data has changed, or read() is not repeatable.")
+            raise StatusError(str(bad.error))
         raise bad.error if self._is_fatal(failure) else bad.too_many(most, self._position.epoch)
 
     def _last_batches(self, feed: Any) -> Batches:
@@ -122,7 +124,7 @@ class Cutter:
             )
         # A status from a run with smaller batches has left too little, so the next epoch is due.
         epoch = position.epoch + 1
-        start = At(position.trail, position.step, epoch, 0, plan.afresh(epoch))
+        start = At(position.trail, position.step, epoch, 0, plan.afresh(epoch, self._end))
         yield from Cutter(plan, start, self._policy, self._buffer).batches()
 
     def _cut(self, size: int, *, is_last: bool = False) -> Batch:
@@ -130,7 +132,7 @@ class Cutter:
         ends_epoch = is_last or plan.left(position.inner) <= size
         self._is_over = ends_epoch and not flow.carries_on
         if self._is_over:
-            epoch, inner = position.epoch + 1, plan.afresh(position.epoch + 1)
+            epoch, inner = position.epoch + 1, plan.afresh(position.epoch + 1, self._end)
         else:
             place, samples = self._places[size], 0 if ends_epoch else position.inner.samples + size
             epoch = place[0] if flow.is_endless else position.epoch + ends_epoch

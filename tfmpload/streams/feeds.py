@@ -49,7 +49,7 @@ def _sized(flow: Flow, number: int, start: Lanes) -> Feed:
                 yield (draw, label, epoch, lane, None, index, None), (epoch, at, count)
             count += 1
         if count % length == 0:
-            yield None, None
+            yield None, (epoch + 1, at, count)
 
 
 def _lanes_at(start: Lanes, lanes: int, count: int) -> Lanes:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from tfmpload.executor.failure import short_repr
 from tfmpload.order.items import NUMBER, PART, SOURCE, Item
 from tfmpload.order.sampler import InOrder, Sampler
-from tfmpload.streams.reading import Spot
+from tfmpload.streams.reading import Route, Spot
+from tfmpload.streams.replica import Carried
 from tfmpload.streams.stream import Stream
 
 
@@ -26,6 +27,7 @@ class LanePlace(NamedTuple):
     epoch: int
     spot: Spot  # Of its next item, or of its first in the window.
     share: Share | None = None
+    carried: Carried = Carried()
 
 
 # A source's lanes by number: each a `LanePlace`, or for a sized source the count of its items, over
@@ -110,6 +112,11 @@ class Flow:
         """The pass over a source whose order and draws this one has."""
         return 0 if self.same_each_epoch and self.length is None else epoch
 
+    def route(self, source: int, place: LanePlace) -> Route:
+        stream, label = self.sources[source], source if self.is_mix else None
+        order = self.random_epoch(place.epoch), len(stream.parts), stream.lanes, self.is_shuffled
+        return Route(self.seed, label, place.epoch, *order, place.carried)
+
     def start_of(self, epoch: int) -> Places:
         """For a flow that doesn't carry on."""
         epoch *= not self.is_mix
@@ -119,7 +126,9 @@ class Flow:
         source, index = item[SOURCE], item[PART]
         if index is None:
             name = f"sample {item[NUMBER]}"
-        elif type(parts := self.sources[source or 0].parts) is range and parts[index] == index:
+        elif (parts := self.sources[source or 0].parts)[index] is None or (
+            type(parts) is range and parts[index] == index
+        ):
             name = f"item {item[NUMBER]} of part {index}"
         else:
             name = f"item {item[NUMBER]} of part {index} ({short_repr(parts[index])})"

@@ -11,11 +11,14 @@ from tfmpload.batching.job import BatchJob
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.order.items import DATA, NUMBER, SOURCE, Item
+from tfmpload.script.generators import Generators
 from tfmpload.sources.columns import Composite
 from tfmpload.sources.guard import guarded
+from tfmpload.streams.opening import StreamCode
 from tfmpload.streams.pack import NOTHING, Pack, flat_sample
 from tfmpload.streams.plan import BLANK
 from tfmpload.streams.reading import Read, Readers
+from tfmpload.streams.seeds import UserSeeds
 
 
 class Sources(Composite):
@@ -57,12 +60,22 @@ class FlowJob(BatchJob):
         self._attempts.source.view = context.view  # All of a worker's threads see the same.
         return super().run(task, context)
 
+    def _generators_of(self, parts: dict[str, Any]) -> Generators:
+        columns = self.options.source.columns
+        named = {read_name(source, len(columns)): each for source, each in enumerate(columns)}
+        reading = {name: (parts[name], each) for name, each in named.items() if name in parts}
+        loading = {name: each for name, each in (named | parts).items() if name not in reading}
+        del loading["source"]
+        self._seeds = UserSeeds(reading, loading)
+        return Generators(parts, self._seeds.may_seed)
+
     def _prepare(self, parts: dict[str, Any]) -> None:
         columns, streams = self.options.source.columns, {}
         for source, column in enumerate(columns):
-            if (read := parts.get(read_name(source, len(columns)))) is not None:
-                streams[source] = guarded(column, self.generators.key_types), read
-        self._readers = Readers(streams, self.generators, self.policy.retries)
+            if (name := read_name(source, len(columns))) in parts:
+                own = guarded(column, self.generators.key_types)
+                streams[source] = StreamCode(name, own, parts[name], self.generators, self._seeds)
+        self._readers = Readers(streams, self.policy.retries)
         if self._pack is not None:
             load = functools.partial(flat_sample, self._pack, self._attempts.load)
             self._attempts = self._attempts._replace(load=load)

@@ -39,6 +39,7 @@ class Lane(Work):
     ) -> None:
         super().__init__(1)
         self.id, self.route = next(_ids), route
+        self.carried = route.carried  # For the next epoch, once it is over.
         self.entries: deque[Entry] = deque()
         self._buffer, self._spot, self._room, self._name = buffer, spot, room, name
         self._read: list[Entry] = []
@@ -100,6 +101,7 @@ class Lane(Work):
             if type(item[DATA]) is Stored:
                 item[DATA].slot = self._slot
         self._read += result.entries
+        self.carried = result.carried
         self._read_bytes += result.nbytes
         self._spot, self._largest = result.spot, max(result.largest, self._largest * 7 // 8)
         self._row += len(rows)

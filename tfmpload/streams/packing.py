@@ -232,6 +232,11 @@ class Packing:
     def begin_pass(self) -> None:
         self._may_have_changed = True
 
+    def check_resumable(self, plan: Plan, position: At, *, anywhere: bool = False) -> None:
+        assert isinstance(plan, PackedPlan)
+        is_begun = anywhere or bool(position.inner.keys)
+        self.bundles.check_resumable(plan.bundles, position.inner.bundle, anywhere=is_begun)
+
     def start(self, plan: Plan, position: At, *, loads: bool = True) -> None:
         assert isinstance(plan, PackedPlan)
         if self._pass is None or self.executor.buffer is None:

@@ -6,77 +6,91 @@ import contextlib
 import itertools
 import json
 import operator
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from tfmpload.errors import without_secrets
 from tfmpload.executor.protocol import WorkerContext
-from tfmpload.order.items import DRAW, PART, Item
 from tfmpload.samples import draws
-from tfmpload.script.generators import MOST_LOOKS, Generators
+from tfmpload.script.generators import MOST_LOOKS
 from tfmpload.script.notices import Notices
 from tfmpload.sources.content import item_digest
+from tfmpload.streams import hugging_face
+from tfmpload.streams.comparing import Leaves, Likeness, digest_of, leaves_of
+from tfmpload.streams.opening import OnlyWorker, Opener, Unrepeatable
 
 MOST_STATE_CHARACTERS = 2048
 
 BEHIND: Any = object()  # An item that is only read again, on the way to the wanted one.
 END: Any = object()
 
+NEW_BITS = (
+    "The stream's items hold values that differ each time they are read, such as a time or a "
+    "random op's draws. A resume gives the right items, but not the same bits."
+)
+HOW_TO_REPEAT = (
+    "read() must give the same items each time. Leave out a shuffle that has no seed, or that "
+    "shuffles a list in place, and pass shuffle=True to the loader."
+)
+
 _MOST_BETWEEN_MARKS = 256
-_NOT_ITEMS = (str, bytes, Mapping, set, frozenset, type(None))
+_CHECKED_AFTER_A_SEEK = 16  # Items. One alone may match by chance, as a blank line does.
 
-# An item's number, the JSON of the `state_dict` before it if there is one, and the item's digest.
+# An item's number, the JSON of a seek to it if there is one, and the item's digest.
 Mark = tuple[int, "str | None", int]
-
-
-class Shrunk(Exception):
-    """The part ends before the item that is wanted."""
 
 
 class OpenPart:
     """Gives the items from number `wanted` on. `mark` is the latest one before that, if any.
 
     The generators are seeded once, and then carried from block to block. So `read` draws as if
-    nothing ran in between. `seeding` is the seed, the part as an item, and the epoch.
+    nothing ran in between.
     """
 
-    def __init__(
-        self,
-        read: Callable[[], Any],
-        seeding: tuple[int, Item, int],
-        generators: Generators | None,
-        notices: Notices,
-        wanted: int,
-        mark: Mark | None,
-    ) -> None:
+    def __init__(self, opener: Opener, notices: Notices, wanted: int, mark: Mark | None) -> None:
         self.number = 0  # Of the item that the iterator gives next.
-        self.mark = mark
-        self._read, self._seeding, self._generators = read, seeding, generators
+        self.opener, self.mark = opener, mark
+        self._generators, self._seeds = opener.code.generators, opener.code.seeds
         self._wanted, self._looks, self._notices = wanted, MOST_LOOKS, notices
         self._items: Iterator[Any] | None = None
         self._stateful: list[Any] = []
         self._next_mark = 0
+        self._marking: tuple[int, list[Any], int, list[Leaves]] | None = None
+        self._unchecked = mark
         self._draws_at_start: object = None
+        self._user_seeds: dict[int, Any] = {}
         self._restore: Callable[[], None] | None = None
 
     def next(self, context: WorkerContext) -> Any:
         """An item, `BEHIND` or `END`."""
         if self._items is None:
             self._items = self._start()
-        items, number = self._items, self.number
-        is_marked = number >= self._next_mark
-        state = self._state() if is_marked and number else None
-        item = next(items, END)
-        if self._generators and self._generators.missed_some(context.rest) and self._looks:
-            self._items, self.number, self._looks = None, 0, self._looks - 1
-            return BEHIND
+        number = self.number
+        states = self._before_item() if self._stateful else None
+        item = next(self._items, END)
+        if self._drew_unseeded(context):
+            return self._begin_anew()
         if item is END:
+            if not number and self.opener.starts_afresh():
+                return self._begin_anew()
             if number < self._wanted:
-                raise Shrunk(f"found only {number} items, where {self._wanted} had been counted.")
+                raise Unrepeatable(
+                    f"found only {number} items, where {self._wanted} had been counted. The data "
+                    "has changed, or read() is not repeatable."
+                )
             return END
+        if (mark := self._unchecked) is not None and mark[0] == number:
+            self._unchecked = None
+            if item_digest(item) != mark[2]:
+                self._excuse_other_item()
+                return self._begin_anew()
         self.number = number + 1
-        if is_marked:
-            self._note(number, state, item)
+        if self.mark is None:
+            self.mark = number, None, item_digest(item)
+        if states is not None:
+            self._marking = number, states, item_digest(item), []
+        if self._marking is not None:
+            self._marking[-1].append(leaves_of(item))
         if number < self._wanted:
             return BEHIND
         self._wanted = number + 1
@@ -90,20 +104,51 @@ class OpenPart:
 
     def resume(self) -> None:
         if self._generators is not None and self._items is not None:
-            self._seed()
+            self.opener.seed()
             draws.come_back(self._own)
             if self._restore is not None:
                 self._restore()
+            self._watch_user_seeds()
+
+    def _begin_anew(self) -> Any:
+        self._items, self.number = None, 0
+        return BEHIND
+
+    def _drew_unseeded(self, context: WorkerContext) -> bool:
+        """Whether `read` has drawn from a generator that is seeded only from now on."""
+        if self._generators is None:
+            return False
+        if self._user_seeds and self._seeds and self._seeds.release_moved(self._user_seeds):
+            self._generators.expect_more()
+            self._generators.missed_some(context.rest)
+            return True
+        if not self._generators.missed_some(context.rest) or not self._looks:
+            return False
+        self._looks -= 1
+        return True
+
+    def _excuse_other_item(self) -> None:
+        """Raises unless the part's items have new bits at each reading."""
+        if self.opener.repeats() is not Likeness.OTHER_BITS:
+            raise Unrepeatable(
+                "found that the part now gives other items than before, so going on would lose "
+                f"some and repeat others. If the data has not changed: {HOW_TO_REPEAT}"
+            )
+        self._notices.say(NEW_BITS)
 
     def _start(self) -> Iterator[Any]:
-        """Seeks if it can. The item that comes then must be the one that was marked."""
-        self.number = self._next_mark = 0
-        if self.mark is not None and (state := self.mark[1]) is not None:
+        """Seeks if it can. The items that come then must be those that were marked."""
+        self.number, self._next_mark, self._marking = 0, 1, None
+        seek = json.loads(self.mark[1]) if self.mark and self.mark[1] else None
+        if self.mark is not None and type(seek) is dict:  # A bare list has no check with it.
             with contextlib.suppress(Exception):
-                items = self._opened(json.loads(state))
-                if item_digest(first := next(items)) == self.mark[2]:
-                    self.number, self._next_mark = self.mark[0], _after(self.mark[0])
-                    return itertools.chain([first], items)
+                items, found = self._opened(seek["states"]), []
+                for item in itertools.islice(items, _CHECKED_AFTER_A_SEEK):
+                    found.append(leaves_of(item))
+                    self.opener.beat()
+                if self._stateful and digest_of(found) == seek["next"]:
+                    self.number, self._next_mark = self.mark[0] + len(found), _after(self.mark[0])
+                    return items
             self._notices.say(
                 "A part of the stream doesn't go on from where its state_dict() was taken, so it "
                 "is read again from its start. That is exact, but slower. Check load_state_dict()."
@@ -111,68 +156,70 @@ class OpenPart:
         return self._opened(None)
 
     def _opened(self, states: list[Any] | None) -> Iterator[Any]:
-        self._seed()
-        if isinstance(iterable := self._read(), _NOT_ITEMS):
-            raise TypeError(
-                f"read() must yield items, or return a list of them, not {iterable!r:.60}."
-            )
-        self._stateful = [iterable] if _has_state(iterable) else []
+        self.opener.seed()
+        before = self._seeds.states(()) if self._seeds else {}
+        iterable = self.opener.open()
+        copied = self.opener.replica.copied if self.opener.replica else set()
+        self._user_seeds = {key: state for key, state in before.items() if key not in copied}
+        self._stateful = [iterable] if _can_seek(iterable) else []
         if states and self._stateful:
             iterable.load_state_dict(states[0])
-        items: Any = iter(iterable)
-        if items is not iterable and _has_state(items):
-            self._stateful.append(items)
+        items = self.opener.items_of(iterable)
+        own: Any = items.iterator if isinstance(items, OnlyWorker) else items
+        if own is not iterable and _can_seek(own):
+            self._stateful.append(own)
             if states:
-                items.load_state_dict(states[-1])
+                own.load_state_dict(states[-1])
         self._draws_at_start = self._draws() if self._stateful else None
-        return items  # type: ignore[no-any-return]
+        return items
 
-    def _seed(self) -> None:
-        if self._generators is not None:
-            seed, item, epoch = self._seeding
-            self._generators.enter(draws.draws_for(seed, "read"), item[DRAW], item, epoch)
+    def _watch_user_seeds(self) -> None:
+        """With `num_workers=0`, the script may have drawn from them since the last block."""
+        if self._user_seeds and self._seeds:
+            states = self._seeds.states(())
+            self._user_seeds = {key: states[key] for key in self._user_seeds if key in states}
 
     def _draws(self) -> object:
         if self._generators is None:
             return None
         return draws.own_draws(), draws.has_several_threads() or self._generators.states()
 
-    def _state(self) -> str | None:
-        """None from the first draw on, which a seek would not repeat."""
-        if not self._stateful or self._draws() != self._draws_at_start:
-            self._stateful = []
+    def _before_item(self) -> list[Any] | None:
+        """Ends a mark that has all its items. Returns the states for a new one, if it is due."""
+        if self._marking is not None and len(self._marking[-1]) == _CHECKED_AFTER_A_SEEK:
+            (number, states, digest, items), self._marking = self._marking, None
+            is_telling = len({digest_of([each]) for each in items}) > len(items) // 4
+            if is_telling and (self.mark is None or self.mark[0] <= number):
+                self.mark = number, _text({"states": states, "next": digest_of(items)}), digest
+        if self.number < self._next_mark:
+            return None
+        self._next_mark, stateful, self._stateful = _after(self.number), self._stateful, []
+        if self._draws() != self._draws_at_start:  # A seek would not repeat those draws.
             return None
         with contextlib.suppress(Exception):
-            states = [each.state_dict() for each in self._stateful]
-            text = json.dumps(states, separators=(",", ":"), default=operator.index)
-            if len(text) <= MOST_STATE_CHARACTERS:
-                return text
-        self._stateful = []
+            text = _text([each.state_dict() for each in stateful])
+            if len(text) <= MOST_STATE_CHARACTERS and without_secrets(text) == text:
+                self._stateful = stateful
+                return json.loads(text)  # type: ignore[no-any-return]
         self._notices.say(
             f"The stream's state_dict() is not JSON of at most {MOST_STATE_CHARACTERS} characters, "
-            "so a resume reads the open parts again from their start. That is exact, but slower."
+            "or holds a URL's password or query. So a resume reads the open parts again from their "
+            "start. That is exact, but slower."
         )
         return None
 
-    def _note(self, number: int, state: str | None, item: Any) -> None:
-        self._next_mark = _after(number) if self._stateful else sys.maxsize
-        if number and state is None:
-            return
-        digest, known = item_digest(item), self.mark
-        if known is not None and known[0] == number and known[2] != digest:
-            self._notices.say(
-                f"Part {self._seeding[1][PART]} of the stream now gives other items than before, "
-                "so a resume is not exact. read() must give the same items each time: shuffle "
-                "with the loader's shuffle=True, and draw from np.random or tfmpload.rng()."
-            )
-        if known is None or known[0] <= number:
-            self.mark = number, state, digest
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), default=operator.index)
 
 
-def _has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+def _can_seek(value: Any) -> bool:
+    """A Hugging Face stream's state leaves out the rows that a step holds, as in a buffer."""
+    if not hasattr(value, "state_dict") or not hasattr(value, "load_state_dict"):
+        return False
+    return all(map(hugging_face.is_row_by_row, hugging_face.datasets_in(value)))
 
 
 def _after(number: int) -> int:
-    """Where the next mark is. A seek then reads again at most a thirtieth of what it passes."""
-    return number + min(max(number // 32, 1), _MOST_BETWEEN_MARKS)
+    """Where the next mark is. A seek then reads again about a thirtieth of what it passes."""
+    return number + min(max(number // 32, _CHECKED_AFTER_A_SEEK), _MOST_BETWEEN_MARKS)

@@ -12,7 +12,7 @@ from tfmpload.order.items import DRAW, EPOCH, LANE, OWN_EPOCH, SOURCE, Item, ind
 from tfmpload.order.permutation import derive_key
 from tfmpload.order.plan import Identity, Span
 from tfmpload.order.shares import rows_of_shard
-from tfmpload.streams.flow import Flow, Later, Places, known, worked_out
+from tfmpload.streams.flow import Flow, LanePlace, Later, Places, known, worked_out
 from tfmpload.streams.trail import At, TrailPlan
 
 MOST_PLANNED = 1024
@@ -60,8 +60,14 @@ class FlowPlan(TrailPlan):
             self.steps = -(-self.length // self.stride)
         self.start = self.begin(0, 0, 0, self.afresh(0))
 
-    def afresh(self, epoch: int) -> Progress:
-        return Progress(known(self.flow.start_of(epoch)))
+    def afresh(self, epoch: int, earlier: Later | None = None) -> Progress:
+        """An iterable is then as it was at the `earlier` place."""
+        start = self.flow.start_of(epoch)
+        before = self.places(Progress(earlier)) if earlier else start
+        for lanes, old in zip(start.sources, before.sources, strict=True):
+            if isinstance(old.get(0), LanePlace):
+                lanes[0] = lanes[0]._replace(carried=old[0].carried)
+        return Progress(known(start))
 
     def places(self, progress: Progress) -> Places:
         place = worked_out(progress.place)
@@ -86,7 +92,7 @@ class FlowPlan(TrailPlan):
         if flow.carries_on:
             inner = progress._replace(samples=0, skip=progress.skip + int(self.left(progress)))
         else:
-            inner = self.afresh(epoch)
+            inner = self.afresh(epoch, progress.place)
         return self.begin(position.step, epoch, 0, inner)
 
     def span(self, position: At, most: int) -> Span:

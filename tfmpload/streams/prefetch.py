@@ -7,6 +7,7 @@ from typing import Any, cast
 from tfmpload.batching.chunk import Chunk
 from tfmpload.batching.group import Group
 from tfmpload.batching.prefetch import Prefetcher
+from tfmpload.errors import StatusError
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.inline import run_here
@@ -14,9 +15,10 @@ from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.items import DATA
 from tfmpload.order.plan import Plan, Span
 from tfmpload.streams.cutter import Cutter, bad_sample
-from tfmpload.streams.flow import Flow
+from tfmpload.streams.flow import Flow, LanePlace
 from tfmpload.streams.job import FlowJob
 from tfmpload.streams.lane import Lane
+from tfmpload.streams.opening import StreamCode
 from tfmpload.streams.plan import MOST_PLANNED, Batch, FlowPlan
 from tfmpload.streams.reading import Readers
 from tfmpload.streams.stream import Stream
@@ -76,9 +78,11 @@ class FlowPrefetcher(Prefetcher):
         self._policy = job.policy
         self._track: _Track | None = None
         self._step = 0  # Of the batch that was last asked for.
+        self._repeatable: set[int] = set()  # The sources that have been tried.
+        self._has_read = False
         self._item_bytes = 0  # Of a recent batch.
         self._own_streams = {
-            number: (source.parts, cast(Any, source.read))
+            number: StreamCode("read", source.parts, cast(Any, source.read))
             for number, source in enumerate(flow.sources)
             if isinstance(source, Stream) and source.is_read_in_caller
         }
@@ -121,6 +125,39 @@ class FlowPrefetcher(Prefetcher):
             if track is not None and (self.executor.in_caller or not has_changed):
                 track.is_intact = was_intact
         return has_changed
+
+    def check_resumable(self, plan: Plan, position: At, *, anywhere: bool = False) -> None:
+        """Raises if a resume from here, or from `anywhere`, would not find a stream's place.
+
+        Only a status asks for this, as a second reading would take items away from a queue.
+        """
+        assert isinstance(plan, FlowPlan)
+        for source, lanes in enumerate(plan.places(position.inner).sources):
+            places = [each for each in lanes.values() if isinstance(each, LanePlace)]
+            begun = [each for each in places if self._has_read and (each.spot[1] or each.share)]
+            if source not in self._repeatable and (own := begun or places * anywhere):
+                with self._reading():
+                    self._read_twice(plan, source, own[0])
+                self._repeatable.add(source)
+
+    def _read_twice(self, plan: FlowPlan, source: int, place: LanePlace) -> None:
+        """An error from `read` is left to the pass that meets it."""
+        was_closed = self.executor.buffer is None
+        route = plan.flow.route(source, place)._replace(is_trial=True)
+        buffer = cast(Buffer, self.executor.start())
+        lane = Lane(buffer, route, (place.spot[0], 0, None), (1, 1), plan.flow.name)
+        try:
+            if source in self._own_streams:
+                run_here(Readers(self._own_streams, 0).run, lane, lane.claim(1, lambda _: None))
+            else:
+                buffer.pin(lane)
+                self.executor.wait(buffer, lane, lambda: False)
+        finally:
+            buffer.unpin(lane)
+            if was_closed:
+                self.close()
+        if lane.has_entry() and (item := lane.entries[0][0])[DATA].is_fatal:
+            raise StatusError(f"Reading {plan.flow.name(item)} {item[DATA].summary}")
 
     def close(self) -> None:
         super().close()
@@ -182,9 +219,9 @@ class FlowPrefetcher(Prefetcher):
             for lane in list(buffer.pinned):  # Ctrl-C may have left one behind.
                 buffer.unpin(lane)
             assert isinstance(plan, FlowPlan)
-            self._own_readers = Readers(self._own_streams, None, self._policy.retries)
+            self._own_readers = Readers(self._own_streams, self._policy.retries)
             cutter = Cutter(plan, position, self._policy, buffer)
-            self._track = _Track(plan, position, cutter, buffer)
+            self._track, self._has_read = _Track(plan, position, cutter, buffer), True
         return self._track
 
     def _drop_track(self) -> None:

@@ -9,7 +9,7 @@ import functools
 import os
 import pickle
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,13 +17,14 @@ import numpy as np
 
 from tfmpload.batching.attempts import pause_before_retry
 from tfmpload.executor.failure import Failure, end_forked_child
-from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import ALL_ROWS, MESSAGE_SECONDS, Task, WorkerContext
 from tfmpload.order.items import Item
 from tfmpload.order.permutation import derive_key, permute
-from tfmpload.script.generators import Generators
 from tfmpload.script.notices import Notices
-from tfmpload.streams.part import BEHIND, END, Mark, OpenPart, Shrunk
+from tfmpload.streams.comparing import Likeness
+from tfmpload.streams.opening import Opener, StreamCode, Unrepeatable
+from tfmpload.streams.part import BEHIND, END, HOW_TO_REPEAT, NEW_BITS, Mark, OpenPart
+from tfmpload.streams.replica import Carried
 
 LARGE_BYTES = 1 << 15  # An item of this size goes through shared memory.
 
@@ -44,6 +45,8 @@ class Route(NamedTuple):
     parts: int
     lanes: int
     is_shuffled: bool
+    carried: Carried
+    is_trial: bool = False  # It gives no item, and only a failure if the part is not repeatable.
 
     def part_at(self, place: int) -> int:
         if not self.is_shuffled:
@@ -103,21 +106,14 @@ class Block(NamedTuple):
     nbytes: int
     largest: int
     has_caught_up: bool  # False while it still reads a part again, up to the spot.
+    carried: Carried  # For the next epoch, once the lane has been read.
 
 
 class Readers:
-    """The lanes that are open in one worker. One thread at a time has each of them.
+    """The lanes that are open in one worker. One thread at a time has each of them."""
 
-    Without `generators`, the reading code is not seeded.
-    """
-
-    def __init__(
-        self,
-        streams: dict[int, tuple[Sequence[Any], Function]],
-        generators: Generators | None,
-        retries: int,
-    ) -> None:
-        self.streams, self.generators, self.retries = streams, generators, retries
+    def __init__(self, streams: dict[int, StreamCode], retries: int) -> None:
+        self.streams, self.retries = streams, retries
         self.notices = Notices()
         self._open: dict[int, _Reader] = {}
 
@@ -138,8 +134,8 @@ class Readers:
 class _Reader:
     def __init__(self, request: Read, owner: Readers) -> None:
         self.spot, self._route = request.spot, request.route
-        self._parts, self._read = owner.streams[request.route.source or 0]
-        self._generators, self._notices = owner.generators, owner.notices
+        self._code, self._notices = owner.streams[request.route.source or 0], owner.notices
+        self._carried = request.route.carried
         self._retries, self._failures = owner.retries, 0
         self._part: OpenPart | None = None
 
@@ -157,7 +153,8 @@ class _Reader:
         if self._part is not None:
             self._part.pause()
         has_caught_up = done > 0 or not self._is_behind
-        return done, Block(block.entries, self.spot, block.nbytes, block.largest, has_caught_up)
+        sizes = block.nbytes, block.largest
+        return done, Block(block.entries, self.spot, *sizes, has_caught_up, self._carried)
 
     @property
     def _is_behind(self) -> bool:
@@ -166,12 +163,16 @@ class _Reader:
     def _step(self, task: Task, context: WorkerContext, row: int, block: _Writer) -> bool:
         """False if it has got no further, as when it reads an item again."""
         place, number, mark = self.spot
-        context.begin(task.id, ALL_ROWS if self._is_behind else row)
+        self._at = context, task.id, (own_row := ALL_ROWS if self._is_behind else row)
+        context.begin(task.id, own_row)
         if (part := self._part) is None:
             self._head = self._route.head(place)
-            part = self._part = self._opened(self._head, number, mark)
+            part = self._part = OpenPart(self._opener(place), self._notices, number, mark)
         try:
-            item = part.next(context)
+            if self._route.is_trial:
+                return self._try(part.opener)
+            if (item := part.next(context)) is END:
+                self._carried = part.opener.carried_on()
         except BaseException as error:
             return self._fail(error, context, block)
         if item is BEHIND:
@@ -186,21 +187,35 @@ class _Reader:
         self.spot = place, number + 1, part.mark
         return True
 
-    def _opened(self, head: Item, number: int, mark: Mark | None) -> OpenPart:
-        route, read, parts = self._route, self._read, self._parts
-        info = (*head, None, None)
-        return OpenPart(
-            lambda: read(parts[head[-1]]),
-            (route.seed, info, route.random_epoch),
-            self._generators,
-            self._notices,
-            number,
-            mark,
+    def _opener(self, place: int) -> Opener:
+        route, parts, index = self._route, self._code.parts, self._route.part_at(place)
+
+        def head_of(epoch: int) -> Item:
+            own = route._replace(random_epoch=epoch, epoch=route.epoch - route.random_epoch + epoch)
+            return *own.head(place), None, None
+
+        return Opener(
+            self._code,
+            lambda: parts[index] if len(parts) == route.parts else index,  # See `Stream.by_shard`.
+            (route.seed, route.random_epoch, head_of),
+            route.carried,
+            lambda: self._at[0].begin(*self._at[1:]),
         )
+
+    def _try(self, opener: Opener) -> bool:
+        if (likeness := opener.repeats()) is Likeness.OTHER_ITEMS:
+            raise Unrepeatable(
+                "and those after it twice gave other items, so a resume would lose some and "
+                f"repeat others. {HOW_TO_REPEAT}"
+            )
+        if likeness is Likeness.OTHER_BITS:
+            self._notices.say(NEW_BITS)
+        self._part, self.spot = None, (self._route.parts, 0, None)
+        return True
 
     def _fail(self, error: BaseException, context: WorkerContext, block: _Writer) -> bool:
         failure, self._part = Failure.of(error, context), None
-        if isinstance(error, Shrunk):
+        if isinstance(error, Unrepeatable):
             failure = Failure(str(error), is_fatal=True)
         elif self._failures < self._retries:
             context.rest()

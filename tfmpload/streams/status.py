@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import json
+import operator
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from tfmpload.errors import StatusError
-from tfmpload.script.notices import Notices
 from tfmpload.sources.content import content_digest
 from tfmpload.sources.digest import names_digest
 from tfmpload.status import (
@@ -19,17 +20,19 @@ from tfmpload.status import (
     MOST_SEED_BITS,
     Place,
     Status,
-    check_content,
     check_format,
     check_identity,
     count_in,
     damaged,
     field_of,
+    has_other_content,
 )
+from tfmpload.streams import hugging_face
 from tfmpload.streams.flow import Flow, LanePlace, Lanes, Places, Share, known
 from tfmpload.streams.packing import Packed, PackedPlan
 from tfmpload.streams.part import MOST_STATE_CHARACTERS
 from tfmpload.streams.plan import Progress
+from tfmpload.streams.replica import Carried
 from tfmpload.streams.rows import WHOLE
 from tfmpload.streams.stream import Stream
 
@@ -40,12 +43,15 @@ class FlowCodec:
     """For the places of a `FlowPlan` or a `PackedPlan`."""
 
     def __init__(self, flow: Flow, *, adopts_seed: bool) -> None:
-        self._adopts_seed, self._notices = adopts_seed, Notices()
-        self._sources = [_identity_of(source, flow) for source in flow.sources]
-        self._contents = [
-            content_digest(each.parts if isinstance(each, Stream) else each)
-            for each in flow.sources
-        ]
+        self._adopts_seed, self._flow = adopts_seed, flow
+        streams = [each.by_shard for each in flow.streams if each.by_shard]
+        self._sources = {
+            id(each): (
+                _identity_of(each, flow),
+                content_digest(each.parts if isinstance(each, Stream) else each),
+            )
+            for each in (*flow.sources, *streams)
+        }
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
         if ids:
@@ -59,12 +65,13 @@ class FlowCodec:
         if isinstance(plan, PackedPlan):
             plan, progress, packed = plan.bundles, progress.bundle.inner, _packed_text(progress)
         places, states = plan.places(progress), list[str]()
-        sources = [
-            {**identity, "content": content, "lanes": _encoded(lanes, states)}
-            for identity, content, lanes in zip(
-                self._sources, self._contents, places.sources, strict=True
-            )
-        ]
+        sources = []
+        for source, lanes in zip(flow.sources, places.sources, strict=True):
+            identity, content = self._sources[id(source)]
+            sources.append({**identity, "content": content, "lanes": _encoded(lanes, states)})
+            carried = lanes[0].carried if isinstance(source, Stream) and 0 in lanes else None
+            if carried and (carried != Carried() or source.iterable is not None):
+                sources[-1]["carried"] = list(carried)
         return {
             "format": FLOW_FORMAT,
             "epoch": position.epoch,
@@ -91,6 +98,8 @@ class FlowCodec:
         seed = count_in(statuses[0], "seed", maximum=2**MOST_SEED_BITS - 1)
         if self._adopts_seed and seed != plan.seed:
             plan = type(plan)(dataclasses.replace(plan.flow, seed=seed))
+        if (sources := _as_counted(plan.flow, statuses[0])) is not None:
+            plan = type(plan)(dataclasses.replace(plan.flow, sources=sources))
         for each in statuses:
             self._check(each, plan)
         _check_hosts(statuses, plan.flow)
@@ -101,15 +110,23 @@ class FlowCodec:
                 f"The status is damaged, in its sources or beside them: {error!r:.200}"
             ) from None
 
+    def changed_sources(self, status: Status) -> list[Any]:
+        """Those that show other rows than they did for a status that `decode` has taken."""
+        sources = _as_counted(self._flow, status) or self._flow.sources
+        return [
+            source.parts if isinstance(source, Stream) else source
+            for source, saved in zip(sources, status["sources"], strict=True)
+            if has_other_content(saved, self._sources[id(source)][1])
+        ]
+
     def _check(self, status: Status, plan: Any) -> None:
         check_identity(status, _identity(plan.flow, isinstance(plan, PackedPlan)))
         sources = field_of(status, "sources")
         if not isinstance(sources, list) or not all(isinstance(s, Mapping) for s in sources):
             raise damaged("sources", sources, "a list of dicts")
-        check_identity({"sources": len(sources)}, {"sources": len(self._sources)})
-        for saved, own, content in zip(sources, self._sources, self._contents, strict=True):
-            check_identity(saved, own)
-            check_content(field_of(saved, "content"), content, self._notices)
+        check_identity({"sources": len(sources)}, {"sources": len(plan.flow.sources)})
+        for saved, source in zip(sources, plan.flow.sources, strict=True):
+            check_identity(saved, self._sources[id(source)][0])
 
 
 def _identity(flow: Flow, is_packed: bool) -> Status:
@@ -132,6 +149,17 @@ def _identity_of(source: Any, flow: Flow) -> Status:
         "interleave": source.interleave,
         "window": source.window if flow.is_shuffled else None,
     }
+
+
+def _as_counted(flow: Flow, status: Status) -> tuple[Any, ...] | None:
+    """The sources, if the status has read one shard by shard that is otherwise one part."""
+    sources = list(flow.sources)
+    for number, source in enumerate(flow.sources):
+        with contextlib.suppress(LookupError, TypeError):  # `_check` names the damage.
+            by_shard = source.by_shard if isinstance(source, Stream) else None
+            if by_shard and len(by_shard.parts) == status["sources"][number]["parts"]:
+                sources[number] = by_shard
+    return tuple(sources) if any(map(operator.is_not, sources, flow.sources)) else None
 
 
 def _check_hosts(statuses: list[Status], flow: Flow) -> None:
@@ -185,6 +213,8 @@ def _own_lanes(flow: Flow, statuses: list[Status]) -> tuple[Lanes, ...]:
             for name, value in saved["lanes"].items():
                 if (lane := int(name)) in flow.own_lanes(source):
                     lanes[lane] = _decoded(value, lane, flow.lanes(source), source, states)
+            if isinstance(source, Stream) and "0" in saved["lanes"] and 0 in lanes:
+                lanes[0] = lanes[0]._replace(carried=_carried(saved, source, lanes[0].epoch))
     for lanes, source in zip(found, flow.sources, strict=True):
         if len(lanes) < len(flow.own_lanes(source)):
             if not flow.is_endless:
@@ -201,7 +231,7 @@ def _encoded(lanes: Lanes, states: list[str]) -> dict[str, Any]:
     encoded = {}
     for lane, place in lanes.items():
         if isinstance(place, LanePlace):
-            epoch, (part, number, mark), share = place
+            epoch, (part, number, mark), share, _ = place
             if mark and mark[1] is not None:
                 states.append(mark[1])
             own_mark = mark and [mark[0], None if mark[1] is None else len(states) - 1, mark[2]]
@@ -235,6 +265,17 @@ def _decoded(value: Any, lane: int, lanes: int, source: Any, states: list[str]) 
     return LanePlace(epoch, (part, number, mark), share)
 
 
+def _carried(saved: Status, stream: Stream, epoch: int) -> Carried:
+    if "carried" in saved:
+        epoch, changes, reseeds = saved["carried"]
+        return Carried(_numbers(epoch)[0], json.dumps({**json.loads(changes)}), bool(reseeds))
+    if stream.iterable is None:
+        return Carried()
+    # The run has had a fresh copy in each pass, with new seeds. A split gets its own seeds back.
+    is_split = any(map(hugging_face.is_split, hugging_face.datasets_in(stream.iterable)))
+    return Carried(epoch, reseeds=not is_split)
+
+
 def _numbers(*values: Any) -> tuple[int, ...]:
     if not all(type(value) is int and 0 <= value < _MOST_NUMBER for value in values):
         raise ValueError(f"{values} must be counts")
@@ -248,7 +289,7 @@ def _compressed(states: list[str]) -> str:
 
 
 def _expanded(text: str, lanes: int) -> list[str]:
-    most = lanes * (MOST_STATE_CHARACTERS + 1)
+    most = lanes * (MOST_STATE_CHARACTERS + 64)
     states = zlib.decompressobj().decompress(base64.b64decode(text), most).decode().splitlines()
     for state in states:
         json.loads(state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import os
@@ -15,23 +14,11 @@ import numpy as np
 from tfmpload import checks
 from tfmpload.checks import is_a
 from tfmpload.executor import functions
-from tfmpload.samples.draws import sample_info
 from tfmpload.script import files
-from tfmpload.script.walk import LONG, Reach
 from tfmpload.sources.columns import as_source, is_sized
+from tfmpload.streams import hugging_face
 
 MOST_LANES = 4096
-
-# Hugging Face's steps that give the same items shard by shard. `take` and `skip`, for two, don't.
-_SHARDWISE = {
-    "ArrowExamplesIterable",
-    "ExamplesIterable",
-    "FilteredExamplesIterable",
-    "FormattedExamplesIterable",
-    "MappedExamplesIterable",
-    "RebatchedArrowExamplesIterable",
-    "SelectColumnsIterable",
-}
 
 
 class Stream(checks.Settled):
@@ -47,6 +34,8 @@ class Stream(checks.Settled):
     """
 
     is_read_in_caller = False
+    iterable: Any = None  # The object that was given as the source, if it is read as one part.
+    by_shard: Stream | None = None  # How a stored status may have counted that object's items.
 
     def __init__(
         self,
@@ -87,7 +76,7 @@ def as_stream(source: Any) -> Stream | None:
     """None for a source that has `len()` and `[i]`, or is no source at all."""
     if isinstance(source, Stream):
         return source
-    if is_a(source, "datasets", "IterableDataset"):
+    if hugging_face.is_dataset(source):
         return _from_hugging_face(source)
     if is_a(source, "tensorflow.python.types.data", "DatasetV2"):
         stream = Stream(range(1), functools.partial(_call, source.as_numpy_iterator))
@@ -103,8 +92,11 @@ def as_stream(source: Any) -> Stream | None:
         return None
     if hasattr(type(source), "__iter__"):
         # The standard library's, such as a set, a file or a `map`, have no order or only one pass.
-        is_usable = not files.is_standard(type(source).__module__)
-        return Stream(range(1), functools.partial(_fresh, source)) if is_usable else None
+        if files.is_standard(type(source).__module__):
+            return None
+        stream = Stream(range(1), functools.partial(itself, source))
+        stream.iterable = source
+        return stream
     return _from_function(source) if callable(source) else None
 
 
@@ -121,42 +113,21 @@ def _from_function(function: Any) -> Stream:
 
 
 def _from_hugging_face(dataset: Any) -> Stream:
-    step, is_shuffled = getattr(dataset, "_ex_iterable", None), False
-    is_shardwise = step is not None and not getattr(dataset, "_distributed", None)
-    while step is not None:
-        name = type(step).__name__
-        is_shardwise &= name in _SHARDWISE and not getattr(step, "with_indices", False)
-        is_shuffled |= "Shuffled" in name
-        step = getattr(step, "ex_iterable", None)
-    if is_shardwise:
-        return Stream(range(dataset.num_shards), functools.partial(_shard, dataset))
-    return Stream(range(1), functools.partial(_fresh, dataset, tells_epoch=is_shuffled))
+    read = functools.partial(hugging_face.read_shard, dataset)
+    whole, by_shard = Stream(range(1), functools.partial(itself, dataset)), None
+    if hugging_face.is_row_by_row(dataset, allows_batches=True):
+        by_shard = Stream(range(dataset.num_shards), read)
+        if hugging_face.is_row_by_row(dataset) or dataset.num_shards == 1:
+            return by_shard
+        whole = Stream([None], read)
+    whole.iterable, whole.by_shard = dataset, by_shard
+    return whole
+
+
+def itself(iterable: Any, _: int) -> Any:
+    """`opening.py` reads a copy of it."""
+    return iterable
 
 
 def _call(function: Any, _: int) -> Any:
     return function()
-
-
-def _shard(dataset: Any, index: int) -> Any:
-    return dataset.shard(num_shards=dataset.num_shards, index=index)
-
-
-def _fresh(iterable: Any, _: int, *, tells_epoch: bool = True) -> Any:
-    """A copy: what one pass leaves in the object would make the next depend on the worker."""
-    visits = Reach({"source": iterable}).visits[1:]
-    shared = {id(visit.value): visit.value for visit in visits if _is_data(visit.value)}
-    try:
-        own = copy.deepcopy(iterable, shared)
-    except Exception:  # It holds a handle.
-        own = copy.copy(iterable)
-    if tells_epoch and hasattr(own, "set_epoch") and (info := sample_info()):
-        own.set_epoch(info.epoch)
-    return own
-
-
-def _is_data(value: Any) -> bool:
-    if isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor"):
-        return bool(value.nbytes > 8 * LONG)
-    if is_a(value, "datasets", "Dataset") or is_a(value, "pandas", "DataFrame"):
-        return True
-    return isinstance(value, (list, tuple, dict)) and len(value) > LONG

@@ -19,7 +19,7 @@ from tfmpload.order.items import DATA, DRAW
 from tfmpload.order.permutation import derive_key, hashed
 from tfmpload.streams.flow import Flow, LanePlace, Lanes, Share, known
 from tfmpload.streams.lane import Lane
-from tfmpload.streams.reading import Entry, Route, Spot
+from tfmpload.streams.reading import Entry, Spot
 from tfmpload.streams.stream import Stream
 
 # A feed yields a `Lane` to wait for, or a pair: an item and the place before it, as a `Later`.
@@ -40,7 +40,7 @@ class StreamFeed:
     ) -> None:
         self._flow, self._buffer, self._is_fatal = flow, buffer, is_fatal
         self._stream: Stream = flow.sources[source]
-        self._source = source if flow.is_mix else None
+        self._number = source
         self._name = f"Source {source} of the Mix" if flow.is_mix else "The stream"
         self._memory = resources.available_memory() // 3
         self._places: Lanes = {}
@@ -56,7 +56,8 @@ class StreamFeed:
                 for lane, place in self._places.items()
                 if place.epoch == epoch
             }
-            has_items = self._places != flow.start_of_source(self._stream, epoch)
+            begun = flow.start_of_source(self._stream, epoch)
+            has_items = any(place[:3] != begun[lane][:3] for lane, place in self._places.items())
             try:
                 has_items |= yield from (self._shuffled if flow.is_shuffled else self._in_order)(
                     epoch
@@ -70,16 +71,11 @@ class StreamFeed:
                 raise Error(
                     f"{self._name} is empty: read() gives no item for any of {whose} parts."
                 )
-            yield None, None
-
-    def _route(self, epoch: int) -> Route:
-        flow, stream = self._flow, self._stream
-        order = flow.random_epoch(epoch), len(stream.parts), stream.lanes, flow.is_shuffled
-        return Route(flow.seed, self._source, epoch, *order)
+            yield None, known(dict(self._places), epoch + 1)
 
     def _lane(self, place: LanePlace) -> Lane:
         flow, stream = self._flow, self._stream
-        route, lanes = self._route(place.epoch), stream.lanes
+        route, lanes = flow.route(self._number, place), stream.lanes
         items = min(max(stream.window // lanes, _FEWEST_READ_AHEAD), _MOST_READ_AHEAD)
         room = items, _READ_AHEAD_BYTES // (lanes * len(flow.streams))
         lane = Lane(self._buffer, route, place.spot, room, flow.name)
@@ -93,7 +89,8 @@ class StreamFeed:
         while not lane.has_entry():
             if lane.is_over:
                 self._buffer.unpin(self._open.pop(number))
-                self._places[number] = LanePlace(lane.route.epoch + 1, (number, 0, None))
+                start = LanePlace(lane.route.epoch + 1, (number, 0, None))
+                self._places[number] = start._replace(carried=lane.carried)
                 return None
             yield lane
         return lane.entries[0]
@@ -107,7 +104,7 @@ class StreamFeed:
             while entry := lane.entries[0] if lane.entries else (yield from self._peek(number)):
                 item, spot = entry
                 if spot[0] != part:
-                    places[number] = LanePlace(epoch, spot)
+                    places[number] = places[number]._replace(spot=spot)
                     break
                 lane.entries.popleft()
                 has_items = has_items or type(item[DATA]) is not Failure
@@ -122,7 +119,7 @@ class StreamFeed:
                 if (entry := (yield from self._peek(number))) is None:
                     self._check_size(saved, [])
                 elif not saved.share:
-                    places[number] = LanePlace(epoch, entry[1])
+                    places[number] = saved._replace(spot=entry[1])
             if not self._open:
                 return has_items
             shares = yield from self._gathered()
@@ -173,7 +170,7 @@ class StreamFeed:
             saved = places[number].share
             if entries:
                 share = Share(len(entries), entries[-1][1][:2], saved.next_key if saved else 0)
-                before[number] = LanePlace(epoch, entries[0][1], share)
+                before[number] = places[number]._replace(spot=entries[0][1], share=share)
                 items += [item for item, _ in entries]
                 floors += [share.next_key] * len(entries)
             places[number] = places[number]._replace(share=None)
@@ -196,7 +193,9 @@ class StreamFeed:
     def _check_size(self, place: LanePlace, entries: list[Entry]) -> None:
         has_failed = any(type(item[DATA]) is Failure for item, _ in entries if place.share)
         if place.share and len(entries) < place.share.size and not has_failed:
-            first = self._flow.name(self._route(place.epoch).entry(place.spot, None)[0])
+            first = self._flow.name(
+                self._flow.route(self._number, place).entry(place.spot, None)[0]
+            )
             raise StatusError(
                 f"The status counted {place.share.size} items from {first} on, and the stream "
                 f"now has only {len(entries)} there. The data has changed since."

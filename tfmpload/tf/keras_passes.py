@@ -19,6 +19,7 @@ from tfmpload.passes import Consumer, Pass
 from tfmpload.tf.origin import Route, routes
 
 _MODULE = "keras.src.trainers.epoch_iterator"
+_JAX_MODULE = "keras.src.backend.jax.trainer"
 
 Steps = Iterator[Any]
 
@@ -26,6 +27,18 @@ Steps = Iterator[Any]
 def watch() -> None:
     """TensorFlow imports Keras 3, unless it has been told to use Keras 2."""
     effects.wrap(getattr(sys.modules.get(_MODULE), "EpochIterator", None), "__iter__", _steps)
+    trainer = getattr(sys.modules.get(_JAX_MODULE), "JAXTrainer", None)
+    effects.wrap(trainer, "_maybe_symbolic_build", _build_on_jax)
+
+
+def _build_on_jax(original: Callable[..., Any], model: Any, *others: Any, **options: Any) -> Any:
+    """It takes a batch straight from the data, and not through the loop over the steps."""
+    epochs = options.get("iterator")
+    with contextlib.ExitStack() as looks:
+        for route in routes(getattr(getattr(epochs, "data_adapter", None), "_dataset", None)):
+            consumer = _consumer(epochs, route, is_training=False)
+            looks.enter_context(port_of(route.loader).cursor.aside(consumer, is_look=True))
+        return original(model, *others, **options)
 
 
 def _steps(original: Callable[[Any], Any], epochs: Any) -> Any:

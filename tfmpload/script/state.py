@@ -1,0 +1,124 @@
+"""Reads the values that the user's objects hold, to tell whether a call has changed them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import io
+import itertools
+import numbers
+import operator
+import types
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfmpload.checks import is_a
+from tfmpload.script import files
+from tfmpload.script.walk import ATOMS, LONG, Reach, Visit, attributes_of, codes_in
+
+MISSING: Any = object()
+
+_CODE = (type, types.FunctionType, types.ModuleType)
+
+
+class Watch:
+    """The values that the roots reach, as they are now."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._before = [
+            (visit, entries_of(visit.value), mark_of(visit.value))
+            for visit in Reach(roots).visits
+            if not _is_ours(visit)
+        ]
+
+    def moved(self, *, only_counters: bool = False) -> list[str]:
+        """The paths of those that have changed, and of iterators, which may have.
+
+        It is no change that a value is first set, as a handle is, unless it is a number.
+        """
+        paths = []
+        for (value, path, _), before, mark in self._before:
+            if isinstance(value, Iterator) or not only_counters:
+                is_opaque = mark is None and isinstance(value, Iterator)
+                paths += [path] * (is_opaque or mark != mark_of(value))
+            for key, now in entries_of(value).items():
+                old, is_number = before.get(key, MISSING), isinstance(now, numbers.Number)
+                is_first = old is None or old is MISSING
+                if isinstance(now, Iterator) and is_first:
+                    paths.append(f"{path}.{key}")
+                elif not is_same(old, now) and (is_number or not (is_first or only_counters)):
+                    is_appended = old is MISSING and isinstance(value, (list, collections.deque))
+                    paths += [] if is_appended else [f"{path}.{key}"]
+        return paths
+
+
+def _is_ours(visit: Visit) -> bool:
+    """One of tfmpload's own objects, or a container of one."""
+    module = type(visit.value).__module__
+    if visit.holder is not None and files.is_standard(module) and not is_code(visit.value):
+        return _is_ours(visit.holder)
+    return module.startswith("tfmpload.")
+
+
+def is_code(value: Any) -> bool:
+    return issubclass(type(value), _CODE)
+
+
+def entries_of(holder: Any) -> dict[Any, Any]:
+    """A small container's members, an object's attributes, or a function's outer variables."""
+    kind = type(holder)
+    if kind is types.FunctionType:
+        return _variables_of(holder)
+    if issubclass(kind, (type, types.ModuleType)):
+        module = holder.__module__ if issubclass(kind, type) else holder.__name__
+        names = vars(holder) if isinstance(module, str) and files.is_own(module) else {}
+        return {name: value for name, value in list(names.items()) if name[:2] != "__"}
+    if kind in (list, collections.deque):
+        return dict(enumerate(list(holder))) if len(holder) <= LONG else {}
+    if issubclass(kind, dict) and dict.__len__(holder) <= LONG:
+        return {key: value for key, value in list(dict.items(holder)) if type(key) in ATOMS}
+    return dict(attributes_of(holder))
+
+
+def set_entry(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(holder, (list, dict, collections.deque)):
+        holder[key] = value
+    else:
+        object.__setattr__(holder, key, value)
+
+
+def mark_of(value: Any) -> object:
+    """A cheap sign of what `entries_of` doesn't show. None if there is none."""
+    with contextlib.suppress(Exception):  # As from a closed file.
+        if is_a(value, "torch", "Tensor") and value.numel() <= LONG:
+            value = value.detach().cpu().numpy()
+        if isinstance(value, np.ndarray):
+            return zlib.crc32(value.tobytes()) if value.size <= LONG else None
+        if isinstance(value, io.IOBase):
+            return value.tell() if value.readable() else 0
+        if type(value) is itertools.count:
+            return repr(value)
+        if isinstance(value, Iterator):
+            return operator.length_hint(value) or None
+        if isinstance(value, (list, dict, set, collections.deque)):
+            return len(value)
+    return None
+
+
+def is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in ATOMS and old == new)
+
+
+def _variables_of(function: Any) -> dict[str, Any]:
+    scope = function.__globals__
+    if not files.is_own(scope.get("__name__", "")):
+        return {}
+    names = {name for code in codes_in(function.__code__) for name in code.co_names}
+    found: dict[str, Any] = {name: scope[name] for name in names if name in scope} | vars(function)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            found[name] = cell.cell_contents
+    return found
