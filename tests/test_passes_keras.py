@@ -220,3 +220,12 @@ def test_a_pydatasets_hooks_run_in_each_epoch_of_fit(make_dataset, tail, tmp_pat
 
     expected = [[step // 3, step % (length or 99)] for step in range(12)]
     assert trained(stop=4) + trained(stop=5) + trained() == expected
+
+
+def test_checkpoints_of_a_stream_that_is_not_repeatable_are_refused_at_once(make_dataset, tmp_path):
+    dataset, model = make_dataset(tf.data.Dataset.range(64).shuffle(64), batch_size=4), Recorder()
+    with pytest.raises(tfmpload.StatusError, match="twice gave other items"):
+        model.fit(dataset, callbacks=[tfmpload.CheckpointCallback(tmp_path, dataset)], **FIT)
+    assert not model.trained
+    model.fit(dataset, **FIT)
+    assert sorted(np.ravel(model.trained)) == list(range(64))

@@ -381,6 +381,16 @@ def test_items_with_a_fresh_time_resume_and_are_told_of(caplog):
     assert "not the same bits" in caplog.text
 
 
+def test_a_status_leaves_a_reader_of_a_shared_file_in_its_place(tmp_path):
+    (path := tmp_path / "rows").write_text("".join(f"{n}\n" for n in range(9000)))
+    with path.open() as file:
+        loader = Loader(lambda: file.seek(0) or map(int, file), batch_size=90, num_workers=0)
+        batches = iter(loader)
+        first = next(batches).tolist()
+        assert loader.get_status()["samples"] == 90
+        assert first + items_of(batches) == list(range(9000))
+
+
 def test_a_queue_loses_no_item():
     waiting = queue.SimpleQueue()
     for item in [*range(40), None]:

@@ -126,8 +126,11 @@ class Port:
         self._reader.start(loads=False)
 
     def status_at(self, mark: Bookmark) -> Status:
-        """For a checkpoint, which the next time may be taken at any step."""
-        return self._reader.status_at(mark.place, anywhere=True)
+        return self._reader.status_at(mark.place)
+
+    def check_resumable(self, mark: Bookmark) -> None:
+        """Raises if a status at some step from here on would be refused."""
+        self._reader.prefetcher.check_resumable(mark.own.plan, mark.position, anywhere=True)
 
     def batches(self) -> Iterator[Any]:
         """One epoch of the current pass."""

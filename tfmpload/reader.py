@@ -102,10 +102,10 @@ class Reader:
         self.meter.count(len(group.shapes), group.samples)
         return group
 
-    def status_at(self, place: Place, *, ids: bool = False, anywhere: bool = False) -> Status:
-        """Raises if it would not resume. With `anywhere`, also if a later one would not."""
+    def status_at(self, place: Place, *, ids: bool = False) -> Status:
+        """Raises if it would not resume."""
         status = self.statuses.encode(place, ids=ids)
-        self.prefetcher.check_resumable(place.plan, place.position, anywhere=anywhere)
+        self.prefetcher.check_resumable(place.plan, place.position)
         return status
 
     def start(self, *, loads: bool = True) -> None:

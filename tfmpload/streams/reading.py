@@ -126,6 +126,11 @@ class Readers:
         if reader is None or reader.spot[:2] != request.spot[:2]:
             reader = _Reader(request, self)
         result = reader.read(task, context)
+        if request.route.is_trial and not reader.has_read_a_copy:
+            # It may have moved a file or a list that they read, so they go back to their marks.
+            for lane, other in list(self._open.items()):
+                if other.route.source == request.route.source:
+                    self._open.pop(lane, None)
         if reader.spot[0] < request.route.parts:
             self._open[request.lane] = reader
         yield result
@@ -133,9 +138,9 @@ class Readers:
 
 class _Reader:
     def __init__(self, request: Read, owner: Readers) -> None:
-        self.spot, self._route = request.spot, request.route
+        self.spot, self.route = request.spot, request.route
         self._code, self._notices = owner.streams[request.route.source or 0], owner.notices
-        self._carried = request.route.carried
+        self._carried, self.has_read_a_copy = request.route.carried, False
         self._retries, self._failures = owner.retries, 0
         self._part: OpenPart | None = None
 
@@ -145,7 +150,7 @@ class _Reader:
         deadline = time.monotonic() + MESSAGE_SECONDS
         if self._part is not None:
             self._part.resume()
-        while done < len(task.rows) and self.spot[0] < self._route.parts and not block.is_full:
+        while done < len(task.rows) and self.spot[0] < self.route.parts and not block.is_full:
             done += self._step(task, context, task.rows[done], block)
             if time.monotonic() > deadline:
                 break
@@ -166,10 +171,10 @@ class _Reader:
         self._at = context, task.id, (own_row := ALL_ROWS if self._is_behind else row)
         context.begin(task.id, own_row)
         if (part := self._part) is None:
-            self._head = self._route.head(place)
+            self._head = self.route.head(place)
             part = self._part = OpenPart(self._opener(place), self._notices, number, mark)
         try:
-            if self._route.is_trial:
+            if self.route.is_trial:
                 return self._try(part.opener)
             if (item := part.next(context)) is END:
                 self._carried = part.opener.carried_on()
@@ -179,7 +184,7 @@ class _Reader:
             return False
         self._failures = 0
         if item is END:
-            self._part, self.spot = None, self._route.next_part(self.spot)
+            self._part, self.spot = None, self.route.next_part(self.spot)
             return True
         draw, source, epoch, lane, index = self._head
         own = draw + number, source, epoch, lane, index, number, block.stored(item)
@@ -188,7 +193,7 @@ class _Reader:
         return True
 
     def _opener(self, place: int) -> Opener:
-        route, parts, index = self._route, self._code.parts, self._route.part_at(place)
+        route, parts, index = self.route, self._code.parts, self.route.part_at(place)
 
         def head_of(epoch: int) -> Item:
             own = route._replace(random_epoch=epoch, epoch=route.epoch - route.random_epoch + epoch)
@@ -203,14 +208,15 @@ class _Reader:
         )
 
     def _try(self, opener: Opener) -> bool:
-        if (likeness := opener.repeats()) is Likeness.OTHER_ITEMS:
+        likeness, self.has_read_a_copy = opener.repeats(), opener.replica is not None
+        if likeness is Likeness.OTHER_ITEMS:
             raise Unrepeatable(
                 "and those after it twice gave other items, so a resume would lose some and "
                 f"repeat others. {HOW_TO_REPEAT}"
             )
         if likeness is Likeness.OTHER_BITS:
             self._notices.say(NEW_BITS)
-        self._part, self.spot = None, (self._route.parts, 0, None)
+        self._part, self.spot = None, (self.route.parts, 0, None)
         return True
 
     def _fail(self, error: BaseException, context: WorkerContext, block: _Writer) -> bool:
@@ -222,8 +228,8 @@ class _Reader:
             pause_before_retry(self._failures)
             self._failures += 1
             return False
-        block.entries.append(self._route.entry(self.spot, failure))
-        self._failures, self.spot = 0, self._route.next_part(self.spot)
+        block.entries.append(self.route.entry(self.spot, failure))
+        self._failures, self.spot = 0, self.route.next_part(self.spot)
         return True
 
 

@@ -84,6 +84,7 @@ class Course:
             self._fit.drop_iterator()
             port = port_of(self._loader)
             self._training = port.cursor.seek(self._training.place)
+            port.check_resumable(self._training)
             # New params of an endless loader hold at once, so one of Keras's epochs may bring them.
             keeps_params = self._resumes and (step > 0 or not _is_endless(self._loader))
             port.params.is_resuming |= keeps_params and not self._is_open
