@@ -210,6 +210,44 @@ def test_a_crash_after_any_step_changes_no_bit(data, tmp_path, source, options, 
     assert sweep(data, tmp_path, model, source, **options) == crashes
 
 
+def damaged(item):
+    """In batches of two from 13 items, the first, the fourth and the last have no good one."""
+    if item in (0, 1, 6, 7, 12):
+        raise OSError("It is damaged.")
+    return np.float32(np.cos(np.arange(6) * item) + tfmpload.rng().normal(size=6)), item % 3
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "execution", "crashes"),
+    [
+        (range(13), {}, 1, 8),
+        (lambda: range(13), {}, 1, 8),
+        (range(13), {}, 3, 4),
+        (range(13), {"steps_per_epoch": 3}, 1, 6),
+    ],
+    ids=["sized", "stream", "steps_per_execution", "steps_per_epoch"],
+)
+def test_nor_does_one_between_dropped_batches(data, tmp_path, source, options, execution, crashes):
+    def dropping(own, **given):
+        return data(own, damaged, batch_size=2, on_error="drop") if given else data(own)
+
+    model = classifier(keras.layers.Identity(), steps_per_execution=execution)
+    assert sweep(dropping, tmp_path, model, source, **options) == crashes
+    assert int(model.optimizer.iterations) == 2 * options.get("steps_per_epoch", 4)
+
+
+def test_dropped_batches_are_left_out_and_predict_refuses_replaced_samples(data):
+    model = classifier(keras.layers.Identity())
+    training, others = (data(range(13), damaged, batch_size=2, on_error="drop") for _ in "ab")
+    model.fit(training, validation_data=others, epochs=3, verbose=0)
+    assert (int(model.optimizer.iterations), training.loader.epoch) == (12, 3)
+    assert (len(model.predict(others, verbose=0)), others.loader.epoch) == (8, 4)
+    replacing = data(range(13), damaged, on_error="replace")
+    with pytest.raises(ValueError, match="another one's prediction"):
+        model.predict(replacing, verbose=0)
+    assert np.isfinite(model.evaluate(replacing, verbose=0))
+
+
 @only_on("jax")
 def test_it_resumes_on_several_devices_and_with_the_read_ahead(data, tmp_path, monkeypatch):
     from keras.src.backend.jax.trainer import JAXEpochIterator

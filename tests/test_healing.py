@@ -326,7 +326,9 @@ def test_max_errors_counts_within_an_epoch_and_across_a_resume(make_loader):
     assert caught.value.index == 15
 
 
-@pytest.mark.parametrize(("policy", "words"), [("drop", "empty"), ("replace", "can't be replaced")])
+@pytest.mark.parametrize(
+    ("policy", "words"), [("drop", "leaves no batch"), ("replace", "can't be replaced")]
+)
 def test_a_batch_that_cant_be_saved_raises(read, policy, words):
     text = error_text(read, lambda name: 1 / 0, on_error=policy)
     assert "ZeroDivisionError" in text

@@ -53,6 +53,10 @@ class Port:
         return self._plan.is_sharded
 
     @property
+    def on_error(self) -> str:
+        return self._reader.policy.on_error
+
+    @property
     def may_have_no_rows(self) -> bool:
         return self.is_sharded or not self._reader.options.is_rowwise
 

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from tfmpload.batching.bad_samples import BadSample, BadSampleLog
+from tfmpload.batching.bad_samples import ALL_BAD, BadSample, BadSampleLog
 from tfmpload.batching.group import Group
 from tfmpload.errors import StatusError
 from tfmpload.order.plan import Plan
@@ -270,10 +270,9 @@ class Cursor:
     ) -> None:
         """A reader that goes on through the epochs must not look for a good sample for ever."""
         in_a_row = reader.own.steps(reader.count) - reader.own.steps(reader.count - 1)
-        if (ends_epoch and in_a_row > reader.batch_idx) or in_a_row > self._max_errors:
-            raise samples[0].error.with_note(
-                "Every sample of the epoch is bad, so on_error='drop' leaves no batch."
-            )
+        is_hopeless = reader.own.plan.is_endless and in_a_row > self._max_errors
+        if is_hopeless or (ends_epoch and in_a_row > reader.batch_idx):
+            raise samples[0].error.with_note(ALL_BAD)
 
 
 def _next_epoch(place: Place) -> Place:

@@ -106,8 +106,15 @@ class Bookmark:
 
     @property
     def remaining(self) -> int | None:
-        """The batches from here to the end of the epoch, if that is known."""
-        return self.own.plan.remaining(self.position)
+        """The batches from here to the end of the epoch, if that is known.
+
+        It is too many by those that will yet turn out to have no good sample.
+        """
+        own, left = self.own, self.own.plan.remaining(self.position)
+        if not left or not own.empty:
+            return left
+        first, end = bisect_right(own.empty, self.count), own.steps(self.count) + left
+        return left - sum(at + n < end for n, at in enumerate(own.empty[first:], first))
 
     def advance(self, batches: int) -> None:
         self.count += batches

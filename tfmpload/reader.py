@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,10 @@ from tfmpload.batching.group import Group
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.cursor import Cursor
-from tfmpload.errors import Error
+from tfmpload.errors import Error, SampleError
+from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.order.plan import Plan
+from tfmpload.order.plan import Plan, Position
 from tfmpload.passes import Bookmark
 from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
@@ -97,9 +99,14 @@ class Reader:
             self.prefetcher.use_params(self.params.of_next_pass(plan, position))
         with self.meter:
             group = self.prefetcher.take(plan, position, is_stale, most)
+            dropped = self._dropped_after(group, plan, position, is_stale)
         if group is None or not self.cursor.hand_over(mark, group, is_counted=most is not None):
             return None
         self.meter.count(len(group.shapes), group.samples)
+        with contextlib.suppress(SampleError):  # One too many, which is raised in its turn.
+            for each in dropped:
+                self.cursor.hand_over(mark, each, is_counted=most is not None)
+                group = group._replace(ends_epoch=each.ends_epoch)
         return group
 
     def status_at(self, place: Place, *, ids: bool = False) -> Status:
@@ -133,6 +140,30 @@ class Reader:
             if index != first_index and (other := self.prefetcher.shapes_of(plan, position, index)):
                 spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
         return spec
+
+    def _dropped_after(
+        self, group: Group | None, plan: Plan, position: Position, gives_up: GivesUp
+    ) -> list[Group]:
+        """The batches without a good sample that follow, wherever they may be the epoch's last.
+
+        An epoch must end with the last batch that is delivered. Otherwise a status from there
+        would resume an epoch without a step, which Keras can't run.
+        """
+        prefetcher, dropped = self.prefetcher, list[Group]()
+        if self.policy.on_error != "drop" or isinstance(prefetcher, Packing):
+            return dropped
+        if group is None or not group.shapes or plan.is_sharded or plan.is_endless:
+            return dropped
+        room, left = self.policy.max_errors, plan.steps and plan.remaining(position)
+        if left and (left - len(group.shapes) - 1) * plan.batch_size >= room:
+            return dropped
+        while not group.ends_epoch and room > 0:
+            position = plan.advance(position, len(group.shapes) or 1)
+            if (group := prefetcher.take_if_dropped(plan, position, gives_up)) is None:
+                break
+            dropped.append(group)
+            room -= len(group.bad_samples)
+        return dropped
 
     def _is_between_passes(self) -> bool:
         own = self.cursor.current

@@ -14,9 +14,15 @@ from tfmpload.order.plan import Identity, Plan, Span
 from tfmpload.script.notices import logger
 from tfmpload.sources.columns import is_plain, unwrapped
 
+ALL_BAD = "Every sample of the epoch is bad, so on_error='drop' leaves no batch."
+
 _MOST_STAND_INS = 20
 _MOST_ERRORS = 10_000
 _MOST_ERROR_BYTES = 256 << 20
+_OUT_OF_STEP = (
+    "Every sample of this shard's batch is bad, and without that batch it would be a step ahead "
+    "of the other shards. Pass on_error='replace'."
+)
 _UNDECIDED = (
     "As many samples so far are like this one as like the others, so on_error can't tell which "
     "are the bad ones. Pass output_signature, or raise an exception in load() for a bad sample."
@@ -115,10 +121,18 @@ class BadSamples:
         tolerated.setdefault(row, BadSample.of(key, error, failure))
         if self._on_error == "replace":
             return self._replace(row, tolerated[row].error)
-        if len(tolerated) == span.size:
-            reason = "Every sample of this batch is bad, so on_error='drop' would leave it empty."
-            self.give_up(batch, tolerated[min(tolerated)].error.with_note(reason), max(tolerated))
+        if len(tolerated) == span.size and self._plan.is_sharded:
+            error = tolerated[min(tolerated)].error.with_note(_OUT_OF_STEP)
+            self.give_up(batch, error, max(tolerated))
         return False
+
+    def has_dropped_all(self, batch: int) -> bool:
+        """Whether the batch is left out, because none of its samples is good."""
+        is_whole = len(self.tolerated.get(batch, ())) == self._span.size > 0
+        return is_whole and self._on_error == "drop" and batch not in self.fatal
+
+    def pop_tolerated(self, batch: int) -> list[BadSample]:
+        return [each for _, each in sorted(self.tolerated.pop(batch, {}).items())]
 
     def give_up(self, batch: int, error: Error, row: int = ALL_ROWS) -> None:
         """Of several bad rows the first is reported, whichever failed first."""

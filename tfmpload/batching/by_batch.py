@@ -83,8 +83,9 @@ def _failing_alone(
             )
             if found and found.aspect == "dtype":
                 failures.append((row, Failure(unlike_the_others(found)).about(item)))
-    # If several all fail, it is not about the items.
-    return [] if len(failures) == len(outcomes) > 1 else failures
+    # If several all fail, the fault is more likely in the code. But `load` may have only bad items.
+    may_all_be_bad = attempts.policy.on_error == "drop" and request.expected is None
+    return [] if len(failures) == len(outcomes) > 1 and not may_all_be_bad else failures
 
 
 def _batch(

@@ -77,6 +77,11 @@ class Chunk(Work):
         return self._states.find(_PENDING, start, start + self.stride) < 0
 
     @property
+    def is_dropped(self) -> bool:
+        """Whether `on_error` has left no sample of the next batch."""
+        return self._bad.has_dropped_all(self._next)
+
+    @property
     def nbytes(self) -> int | None:
         nbytes = self._forecast.batch_bytes(self.span.size)
         return nbytes and nbytes * self.left
@@ -160,7 +165,8 @@ class Chunk(Work):
             if not self._reload_unsettled():
                 self._reject_misfits()
             return int(self.is_ready)
-        self._count(self._next + count, count * self.span.size)
+        uncounted = self._next + count - max(self._counted, self._next)
+        self._count(self._next + count, uncounted * self.span.size)
         return count
 
     def take(self, count: int, *, can_share: bool) -> Group:
@@ -168,6 +174,9 @@ class Chunk(Work):
         batch, expected = self._next, self._checker.expected
         if batch in self._bad.fatal:
             raise self._bad.fatal[batch].error
+        if self.is_dropped:
+            self._move_on(1)
+            return Group.dropped(self.span.ends_epoch, self._bad.pop_tolerated(batch))
         assert expected is not None
         if self._is_in_slot(batch):
             tables, shapes = self._from_slot(count, can_share), self._shapes[batch : batch + count]
@@ -175,7 +184,7 @@ class Chunk(Work):
             arrays = self._assembled(can_share)
             tables = [array.reshape(1, array.size) for array in arrays]
             shapes = [tuple([array.shape for array in arrays])]
-        bad = [each for _, each in sorted(self._bad.tolerated.pop(batch, {}).items())]
+        bad = self._bad.pop_tolerated(batch)
         if self._probes.needs_one and self.span.size and not bad:
             row, rows = batch * self.stride, 1 if self.divisible else self.stride
             self._probes.choose(self.plan, self.span, slice(row, row + rows))
@@ -326,7 +335,7 @@ class Chunk(Work):
     def _check_batch(self) -> tuple[int, dict[int, str]]:
         """The same for a batch that is made whole. Unless it has one row, none can be blamed."""
         batch = self._next
-        if batch in self._bad.fatal or not self.size:
+        if batch in self._bad.fatal or not self.size or self.is_dropped:
             return 0, {}
         if self._pieces.get(batch):
             [(spec, rows, arrays)] = self._pieces[batch]

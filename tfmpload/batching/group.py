@@ -6,15 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfmpload.batching.bad_samples import BadSample
 from tfmpload.samples.arrays import Array
-from tfmpload.samples.spec import Shapes, Spec
+from tfmpload.samples.spec import Shapes, Spec, flatten
 
 
 class Group(NamedTuple):
     """One or more batches that leave their chunk together.
 
-    The last batch of an epoch, and one with bad samples, is a group by itself.
+    The last batch of an epoch, and one with bad samples, is a group by itself. The group of a
+    batch that has lost all its samples holds no batch.
     """
 
     spec: Spec  # It gives the nesting.
@@ -22,6 +25,11 @@ class Group(NamedTuple):
     shapes: list[Shapes]  # For each batch.
     ends_epoch: bool
     bad_samples: Sequence[BadSample] = ()
+
+    @classmethod
+    def dropped(cls, ends_epoch: bool, bad_samples: Sequence[BadSample]) -> Group:
+        """Its spec means nothing: there may not have been a good sample yet."""
+        return cls(flatten(np.empty(0))[0], [], [], ends_epoch, bad_samples)
 
     @property
     def samples(self) -> int:

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from tfmpload.batching.bad_samples import ALL_BAD, BadSample
 from tfmpload.batching.checker import Checker
 from tfmpload.batching.chunk import Chunk, Shared
 from tfmpload.batching.group import Group
@@ -15,7 +16,7 @@ from tfmpload.batching.job import BatchJob
 from tfmpload.batching.layout import Forecast
 from tfmpload.batching.probe import Probes
 from tfmpload.batching.shipping import executor_of
-from tfmpload.errors import Error, SampleError
+from tfmpload.errors import Error, SampleError, StatusError
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.forks import ProcessLock
@@ -140,6 +141,26 @@ class Prefetcher:
     def check_resumable(self, plan: Plan, position: Position, *, anywhere: bool = False) -> None:
         """A sized source can be resumed at any position."""
 
+    def take_if_dropped(self, plan: Plan, position: Position, gives_up: GivesUp) -> Group | None:
+        """Waits for the batch, and takes it only if `on_error` has left none of its samples.
+
+        An error of that batch is left for `take` to raise.
+        """
+        with self._reading(), contextlib.suppress(SampleError, StatusError):
+            if (buffer := self._open(plan, position, gives_up)) is None:
+                return None
+            try:
+                if not (chunk := self._front(buffer, plan, position)).is_ready:
+                    self._refill(buffer, chunk)
+                is_dropped = self._checked(buffer, chunk, gives_up, 1) and chunk.is_dropped
+            except KeyboardInterrupt:
+                buffer.changed.release_fully()
+                raise
+            self._is_intact = True
+            if is_dropped:
+                return self.take(plan, position, gives_up, self._most)
+        return None
+
     def first_spec(self, plan: Plan, position: Position) -> Spec:
         """The spec of the first batch. This loads no other, and keeps that one for `take`."""
         with self._reading():
@@ -149,6 +170,8 @@ class Prefetcher:
                 if self.checker.first is None:
                     plan.prepare(position)
                     self._learn(buffer, plan, position, _never, loads_ahead=False)
+                if self.checker.first is None:
+                    self._learn_after_dropped(buffer, plan, position)
                 self._is_intact = True
         assert self.checker.first is not None
         return self.checker.first
@@ -258,11 +281,29 @@ class Prefetcher:
         if not self._checked(buffer, chunk, gives_up, 1):
             buffer.rearrange([])
             return False
-        if self.checker.first is None:
+        if self.checker.first is None and not chunk.is_dropped:
             chunk.take(1, can_share=False)  # No sample has loaded, so this raises.
         if chunk is not front:
             buffer.remove(chunk)
         return True
+
+    def _learn_after_dropped(self, buffer: Buffer, plan: Plan, position: Position) -> None:
+        """From the first batch with a good sample. It raises where reading up to there would."""
+        bad: list[BadSample] = []  # Those of one epoch.
+        most, is_whole_epoch = self._shared.policy.max_errors, not plan.batch_idx(position)
+        while self.checker.first is None:
+            group = self._front(buffer, plan, position).take(1, can_share=False)
+            buffer.rearrange([])
+            if len(bad := [*bad, *group.bad_samples]) > most:
+                raise bad[most].too_many(most, plan.epoch_of(position))
+            if group.ends_epoch and is_whole_epoch:
+                raise bad[0].error.with_note(ALL_BAD)
+            if group.ends_epoch:
+                bad, is_whole_epoch = [], True
+            plan.prepare(position := plan.advance(position, 1))
+            buffer = self._open(plan, position, _never) or buffer
+            self._learn(buffer, plan, position, _never, loads_ahead=False)
+        buffer.rearrange([])
 
     def _learn_aside(self, buffer: Buffer, plan: Plan, position: Position) -> None:
         """From the plan's example, unless none of that loads: the sampler may leave it out."""

@@ -48,6 +48,12 @@ def _steps(original: Callable[[Any], Any], epochs: Any) -> Any:
     if getattr(adapter, "repeats", False):
         found = [route._replace(steps=("Repeat",)) for route in found]
     caller = sys._getframe(2).f_code.co_name
+    if caller == "predict" and any(port_of(each.loader).on_error == "replace" for each in found):
+        raise ValueError(
+            "With on_error='replace', predict would give a bad sample another one's prediction. "
+            "Predict from a loader with on_error='raise'. Or pass 'drop', and look up the samples "
+            "that have got no prediction in loader.errors."
+        )
     if found and caller == "fit":
         return _training(epochs, steps, found)
     if found and (caller in ("evaluate", "predict") or caller.endswith("_symbolic_build")):
