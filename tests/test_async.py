@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import random
 import signal
 
 import numpy as np
@@ -86,11 +87,38 @@ def test_it_runs_in_the_caller_under_a_running_loop_and_behind_a_cache(make_load
     assert asyncio.run(cell())[2].tolist() == [0]
 
 
-def test_a_draw_from_a_shared_generator_and_a_missing_await_are_told_of(make_loader, caplog):
+def test_the_other_generators_draw_as_in_an_ordinary_load(make_loader, caplog):
+    held = np.random.default_rng(0)
+
+    def draw():  # A normal draw leaves the second of a pair behind.
+        return [np.random.randn(), random.gauss(0, 1), held.random()]
+
+    def mix(samples):
+        return np.array(samples) * np.random.rand()
+
+    async def later():
+        await asyncio.sleep(os.urandom(1)[0] / 50_000)
+        return draw()
+
     async def load(item):
-        return np.random.rand()
+        return draw() + await later() + await asyncio.create_task(later()) + draw()
+
+    options = {"batch_size": 8, "seed": 0, "collate": mix}
+    ordinary = lambda item: draw() + draw() + draw() + draw()  # noqa: E731
+    plain, alone, parallel = (
+        np.concatenate(list(make_loader(range(200), each, num_workers=num_workers, **options)))
+        for each, num_workers in [(ordinary, 0), (load, 0), (load, 2)]
+    )
+    assert parallel.tolist() == alone.tolist() and len(np.unique(alone)) == alone.size
+    assert np.array_equal(*(each.reshape(-1, 3)[:, :2] for each in (plain, alone)))
+    assert not caplog.records
+
+
+def test_a_draw_on_another_thread_and_a_missing_await_are_told_of(make_loader, caplog):
+    async def load(item):
+        return await asyncio.to_thread(np.random.rand)
 
     list(make_loader(range(200), load, batch_size=8, num_workers=1))
-    assert wait_until(lambda: "The calls of an async load" in caplog.text)
+    assert wait_until(lambda: "asyncio.to_thread" in caplog.text)
     with pytest.raises(tfmpload.SampleError, match="Define load with async def"):
         make_loader([1], lambda item: load(item), batch_size=1, num_workers=0).get_batch()

@@ -313,10 +313,67 @@ def test_a_pool_and_preload_seed_held_generators_too():
     assert results(2) == alone
 
 
-def test_too_many_generators_are_warned_of(make_loader, caplog):
-    held = [random.Random(seed) for seed in range(1000)]
-    list(make_loader(range(8), lambda item: held[item].random(), batch_size=2))
-    assert caplog.text.count("random generators") == 1
+@pytest.mark.parametrize("count", [300, 3000])
+@pytest.mark.parametrize("place", ["list", "records"])
+def test_thousands_of_generators(caplog, count, place):
+    def make_load():
+        held = [np.random.default_rng(seed) for seed in range(count)]
+        if place == "list":
+            return lambda item: held[-1 - item].random()
+        records = {f"n{n}": {"generator": each} for n, each in enumerate(held)}
+        return lambda item: records[f"n{count - 1 - item}"]["generator"].random()
+
+    assert_exact(make_load, workers=(0, 2), count=16)
+    assert "makes loading slow" in caplog.text
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_many_items_may_share_a_few_generators(make_loader, caplog, num_workers):
+    shared = [np.random.default_rng(seed) for seed in range(20)]
+    items = [(number, shared[number % 20]) for number in range(101_000)]
+    load = lambda item: item[1].random()  # noqa: E731
+    loader = make_loader(items, load, batch_size=40, num_workers=num_workers)
+    assert len({*loader.get_batch()}) == 40
+    assert not caplog.text
+
+
+def test_too_many_generators_are_refused(make_loader):
+    held = [np.random.PCG64(seed) for seed in range(51_000)]
+    with pytest.raises(tfmpload.WorkerError, match="more random generators than can be seeded"):
+        make_loader([0], lambda i: held[i].random_raw(), batch_size=1, num_workers=0).get_batch()
+
+
+def test_numbas_generators():
+    import numba
+
+    jitter = numba.njit(lambda: (np.random.randn(), random.random()))
+    assert_exact(lambda: lambda item: np.array(jitter()), workers=(0, 2), count=16)
+    seed = numba.njit(lambda: (np.random.seed(1), random.seed(1)))
+    seed()
+    expected = jitter()
+    seed()
+    list(tfmpload.Loader(range(4), lambda item: jitter(), batch_size=4, num_workers=0))
+    assert jitter() == expected
+
+
+def test_a_reseed_without_a_value_draws_from_the_sample():
+    reseed = random.seed
+
+    def load(item):
+        reseed(), np.random.seed()
+        return np.array([random.random(), np.random.rand()])
+
+    assert_exact(lambda: load)
+
+
+def test_the_trainers_libraries_are_wrapped_only_while_load_runs_there(run_script):
+    run_script("""
+        import random, numpy.random.bit_generator as bits, tfmpload
+        functions = lambda: (random.Random.__base__.seed, bits.randbits)
+        before = functions()
+        loader = tfmpload.Loader([0], lambda i: functions() != before, batch_size=1, num_workers=0)
+        assert loader.get_batch()[0] and functions() == before
+    """)
 
 
 @pytest.mark.parametrize("part", ["load", "collate"])

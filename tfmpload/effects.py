@@ -12,11 +12,15 @@ import functools
 import gc
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _exit_steps: list[Callable[[], None]] = []
 _wrapped: dict[tuple[Any, str], object] = {}
+_originals: dict[tuple[Any, str], object] = {}  # Of what is wrapped only for now.
+_calls: set[object] = set()  # Of `with_temporary_wraps`, on any thread.
+_wrapping = threading.RLock()
 
 
 def at_exit(step: Callable[[], None]) -> None:
@@ -87,14 +91,40 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> bool:
     """Has a library's function call `wrapper(original, ...)` from now on. False if it is gone."""
     if (original := getattr(owner, name, None)) is None:
         return False
+    wrapped = _wrapping_of.__wrapped__(original, wrapper)
+    if _wrapped.setdefault((owner, name), wrapped) is wrapped:
+        setattr(owner, name, wrapped)
+    return True
 
+
+def wrap_for_now(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """As `wrap`, until no call of `with_temporary_wraps` is left. Outside one it does nothing."""
+    with _wrapping:
+        if _calls and (owner, name) not in _originals and hasattr(owner, name):
+            _originals[owner, name] = original = getattr(owner, name)
+            setattr(owner, name, _wrapping_of(original, wrapper))
+
+
+def with_temporary_wraps(function: Callable[..., Any], *arguments: Any) -> None:
+    call = object()
+    try:
+        _calls.add(call)
+        function(*arguments)
+    finally:
+        _calls.discard(call)
+        with _wrapping:
+            for key, original in [] if _calls else list(_originals.items()):
+                setattr(*key, original)
+                del _originals[key]
+
+
+@functools.lru_cache(maxsize=64)
+def _wrapping_of(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapped(*arguments: Any, **options: Any) -> Any:
         return wrapper(original, *arguments, **options)
 
-    if _wrapped.setdefault((owner, name), wrapped) is wrapped:
-        setattr(owner, name, wrapped)
-    return True
+    return wrapped
 
 
 def set_variable(name: str, value: str) -> None:

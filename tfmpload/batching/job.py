@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterator
 from time import monotonic
 from typing import Any
@@ -14,9 +15,10 @@ from tfmpload.batching.by_row import load_rows
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.probe import Prober
 from tfmpload.batching.request import Loaded, Request
-from tfmpload.executor.functions import set_up
+from tfmpload.executor.functions import is_async, set_up
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.script.generators import Generators
+from tfmpload.script.turns import in_one_turn
 from tfmpload.sources.guard import guarded
 
 _LOADING = ("source", "load", "collate")
@@ -44,6 +46,8 @@ class BatchJob:
         source, load, collate = options.source, parts.get("load"), parts.get("collate")
         if load is not None or collate is not None:
             source = guarded(source, self.generators.key_types)
+        if collate is not None and is_async(options.load) and not is_async(options.collate):
+            collate = functools.partial(in_one_turn, collate)
         load, combine = (None, load) if options.load_batches else (load, collate)
         self._attempts = Attempts(source, load, combine, self.policy, self.generators)
         self._prepare(parts)

@@ -14,15 +14,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from numpy.random.mtrand import get_bit_generator
 
+from tfmpload import effects
 from tfmpload.order.items import DRAW, EPOCH, OWN_EPOCH, SOURCE, index_of
 from tfmpload.order.permutation import derive_key
-from tfmpload.samples.twister import fill_state, global_twister
+from tfmpload.samples.twister import fill_state, global_twister, saved_numpy
 
 NO_PARAMS = "{}"
 
 _LOW_32 = 0xFFFFFFFF
+_NUMBA = "numba._helperlib"
 _seed_python = random.seed
 
 
@@ -54,6 +56,10 @@ class Owner(Protocol):
     def note_unseeded(self, place: object) -> None: ...
 
     def say(self, text: str) -> None: ...
+
+    def saved(self) -> Callable[[], None]: ...
+
+    def states(self) -> list[Any]: ...
 
 
 Seeder = Callable[["Draws", int], None]
@@ -108,23 +114,34 @@ class Draws:
 
         An index that is an `items.Item` brings its own number.
         """
-        (memory, install), thread, process = global_twister(), vars(_thread), _process
-        modules, key, seeders = sys.modules, self._numpy_key, owner.seeders
+        thread, process, seed = vars(_thread), _process, self.seed
         for row, index in zip(rows, indices, strict=True):
             number = index[DRAW] if type(index) is tuple else first + row
             thread["sample"] = process.only_sample = (self, number, index, epoch, owner, [])
-            fill_state(memory, key, number)
-            install()
-            if process.seeds_python:
-                self.seed_python(number)
-            if "torch" in modules:
-                self._seed_torch(number)
-            for seed in seeders:
-                seed(self, number)
+            seed(number, owner)
             yield row, index
+
+    def seed(self, number: int, owner: Owner) -> None:
+        """The global generators, and those that the owner looks after."""
+        twister = global_twister()
+        fill_state(twister.memory, self._numpy_key, number)
+        twister.install()
+        if _process.seeds_python:
+            self.seed_python(number)
+        if "torch" in sys.modules:
+            self._seed_torch(number)
+        if _NUMBA in sys.modules:
+            self._seed_numba(number)
+        for seed in owner.seeders:
+            seed(self, number)
 
     def seed_python(self, number: int) -> None:
         _seed_python(number << 64 | self.key[0])
+
+    def _seed_numba(self, number: int) -> None:
+        for kind, address in enumerate(numba_generators()):
+            seed = (number << 64 | self.key[1]) << 1 | kind
+            sys.modules[_NUMBA].rnd_seed(address, seed.to_bytes(32, "little"))
 
     def _seed_torch(self, number: int) -> None:
         # It takes only 32 bits. Every step below is a bijection on them, so that 2**32 samples
@@ -144,6 +161,18 @@ def draws_for(seed: int, purpose: str, params: str = NO_PARAMS) -> Draws:
 def torch_generator() -> Any:
     """torch's global generator, or None where torch is not imported."""
     return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def numba_generators() -> list[int]:
+    """The addresses of this thread's two, which compiled code has for `np.random` and `random`."""
+    numba: Any = sys.modules.get(_NUMBA)
+    if not hasattr(numba, "rnd_seed"):
+        return []
+    return [numba.rnd_get_np_state_ptr(), numba.rnd_get_py_state_ptr()]
+
+
+def numba_states() -> list[Any]:
+    return [sys.modules[_NUMBA].rnd_get_state(address) for address in numba_generators()]
 
 
 def python_generator() -> Any:
@@ -237,16 +266,17 @@ def come_back(own: Own) -> None:
 
 
 def own_draws() -> object:
-    """A value that changes when the current sample draws from `rng()`, or asks for a seed."""
+    """A value that changes when the current sample draws from `rng()` or Numba, or gets a seed."""
     sample, generator = _thread.sample, _thread.generator
     is_used = generator is not None and _thread.generator_is_for is sample
-    return sample and len(sample[5]), generator and is_used and str(generator.bit_generator.state)
+    own = generator and is_used and str(generator.bit_generator.state)
+    return sample and len(sample[5]), own, numba_states()
 
 
 def saved_globals() -> Callable[[], None]:
     """A function that sets the global generators to what they are now."""
     python = python_generator().getstate() if _process.seeds_python else None
-    bit_generator, numpy, torch = get_bit_generator(), np.random.get_state(False), torch_generator()
+    restore_numpy, numba, torch = saved_numpy(), numba_states(), torch_generator()
     torch_state, sample = None if torch is None else torch.get_state(), current_sample()
 
     def restore() -> None:
@@ -254,8 +284,9 @@ def saved_globals() -> Callable[[], None]:
             python_generator().setstate(python)
         elif _process.seeds_python and sample is not None:  # `random` has been revealed since.
             sample[0].seed_python(sample[1])
-        set_bit_generator(bit_generator)
-        np.random.set_state(numpy)
+        restore_numpy()
+        for address, state in zip(numba_generators(), numba, strict=False):
+            sys.modules[_NUMBA].rnd_set_state(address, state)
         if torch is not None:
             torch.set_state(torch_state)
 
@@ -281,7 +312,7 @@ def restoring_generators(function: Callable[..., Any], *arguments: Any) -> None:
     if outer[0] is not None:
         _thread.generator = _thread.generator_is_for = None
     try:
-        function(*arguments)
+        effects.with_temporary_wraps(function, *arguments)
     finally:
         _thread.sample = _process.only_sample = outer[0]
         if outer[0] is not None:

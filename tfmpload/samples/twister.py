@@ -48,6 +48,7 @@ class Twister(NamedTuple):
 
     memory: memoryview
     install: Callable[[], None]
+    lies_in: object = None  # The bit generator, if `memory` is its own.
 
 
 @functools.cache
@@ -59,7 +60,7 @@ def global_twister() -> Twister:
     install = functools.partial(set_bit_generator, generator)
     if _state_lies_as_expected():
         memory = (ctypes.c_char * STATE_BYTES).from_address(generator.ctypes.state_address)
-        return Twister(memoryview(memory).cast("B"), install)
+        return Twister(memoryview(memory).cast("B"), install, generator)
     words: NDArray[np.uint32] = np.empty(_WORDS + 1, np.uint32)
 
     def copy_and_install() -> None:
@@ -67,6 +68,24 @@ def global_twister() -> Twister:
         np.random.set_state(("MT19937", words[:_WORDS], int(words[_WORDS]), 0, 0.0))
 
     return Twister(words.data.cast("B"), copy_and_install)
+
+
+def saved_numpy() -> Callable[[], None]:
+    """A function that sets NumPy's global generator to what it is now."""
+    generator, twister = get_bit_generator(), global_twister()
+    state: Any = np.random.get_state(False)
+    # Copying the bytes back takes a small part of the time of `set_state`.
+    is_plain = generator is twister.lies_in and not state["has_gauss"]
+    data = bytes(twister.memory) if is_plain else None
+
+    def restore() -> None:
+        set_bit_generator(generator)
+        if data is None:
+            np.random.set_state(state)
+        else:
+            twister.memory[:] = data
+
+    return restore
 
 
 def _state_lies_as_expected() -> bool:

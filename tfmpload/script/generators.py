@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import collections
 import hashlib
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tfmpload.errors import WorkerError
 from tfmpload.samples.draws import (
     Draws,
     Seeder,
     global_states,
     has_several_threads,
+    is_worker,
+    numba_generators,
     saved_globals,
     torch_generator,
 )
-from tfmpload.script import files, kinds, unseeded
+from tfmpload.script import files, kinds, turns, unseeded
 from tfmpload.script.kinds import Kind, Kinds
 from tfmpload.script.notices import Notices
 from tfmpload.script.settling import Values, postponed
-from tfmpload.script.walk import Reach
+from tfmpload.script.walk import LONG, MOST_VISITS, Reach
 
 MOST_LOOKS = 4  # So often is a call repeated because it has `missed_some`.
 
-_MOST = 256  # Each costs every sample some microseconds.
-# Reading all states for each sample would cost many threads a fifth of their rate.
-_WATCHED_AT_FIRST, _WATCHED_ONE_IN = 256, 31
+_MANY, _MOST = 256, 50_000  # Each costs every sample some microseconds.
+_MOST_VISITS = 2_000_000  # Where the code holds many.
+_FEWER = "Share one generator among them, or draw from tfmpload.rng()."
 _OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans"})
 _KERAS_STATE = "keras.src.backend.common.global_state"
 
@@ -59,9 +61,6 @@ class Generators:
         self._frameworks: object = None
         self._places: set[object] = set()  # Where code has made a generator without a seed.
         self._has_news = False
-        self._watches_threads = has_several_threads()
-        self._as_seeded: list[Any] = []
-        self._entries = itertools.count()
         self._notices = Notices()
         self._lock = threading.RLock()
         self._look()
@@ -71,8 +70,10 @@ class Generators:
         self, draws: Draws, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int
     ) -> Iterator[tuple[int, Any]]:
         """Yields each row and its index, with all generators seeded for sample `first + row`."""
+        if not is_worker():
+            unseeded.take_over()
         entered = draws.entering(first, rows, indices, epoch, self)
-        return self._watched(entered) if self._watches_threads else entered
+        return turns.watched(entered, self) if has_several_threads() else entered
 
     def enter(self, draws: Draws, number: int, index: Any, epoch: int) -> None:
         next(self.entering(draws, number, (0,), (index,), epoch))
@@ -123,44 +124,21 @@ class Generators:
     def say(self, text: str) -> None:
         self._notices.say(text)
 
-    def _watched(self, entered: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-        """Threads seed the same generators. That is harmless for as long as nothing draws."""
-        while True:
-            with self._lock:
-                pairs = zip(self._as_seeded, self.states() if self._as_seeded else (), strict=False)
-                if any(before is not None and before != now for before, now in pairs):
-                    self._watches_threads = False
-                    self.say(
-                        "With threads_per_worker above 1, the loading code draws from a generator "
-                        "that its threads share, such as np.random. The calls of an async load "
-                        "share it too. So the batches depend on timing, and a resume is not exact. "
-                        "Draw from tfmpload.rng(), or use more workers in place of threads."
-                    )
-                entry = next(entered, None)
-                count = next(self._entries)
-                is_watched = count < _WATCHED_AT_FIRST or count % _WATCHED_ONE_IN == 0
-                self._as_seeded = self.states() if is_watched else []
-            if entry is None:
-                return
-            yield entry
-
     def _look(self) -> None:
         self.modules_seen = len(sys.modules)
-        frameworks = torch_generator() is None, unseeded.take_over()
+        frameworks = torch_generator() is None, unseeded.take_over(), not numba_generators()
         self._has_news |= frameworks != self._frameworks
         self._frameworks = frameworks
-        reach, twins = Reach(self._roots), dict[str, bytes]()
+        reach, twins = _reach_of_all(self._roots), dict[str, bytes]()
         self.key_types |= reach.key_types
         for path, generator, kind in _found_in(reach):
             if id(generator) in self._held or not self._is_wanted(generator):
                 continue
-            if len(self._held) >= _MOST:
+            if len(self._held) == _MANY:
                 self.say(
-                    f"The loading code holds over {_MOST} random generators. The others, such as "
-                    f"{path}, are not seeded for each sample, so the batches depend on the workers "
-                    "and a resume is not exact. Share one among them, or draw from tfmpload.rng()."
+                    f"The loading code holds over {_MANY} random generators, such as {path}. Each "
+                    f"is seeded for each sample, which makes loading slow. {_FEWER}"
                 )
-                break
             self._uses[path] += 1
             state, name = kind.state(generator), f"{path} {self._uses[path]}"
             # Generators that were given one seed draw alike, as for an image and its mask.
@@ -189,6 +167,24 @@ class Generators:
 def _restore(saved: list[tuple[_Held, Any]]) -> None:
     for each, state in saved:
         each.kind.restore(each.generator, state)
+
+
+def _reach_of_all(roots: Mapping[str, Any]) -> Reach:
+    """A walk sees only the start of a long container. It goes further while that finds more."""
+    reach, known, count, entries = Reach(roots), Kinds(), 0, 2 * LONG
+    while len(found := [visit for visit in reach.visits if known.of(visit.value)]) > count:
+        count = len(found)
+        if count > _MOST or (count > _MANY and len(reach.visits) == _MOST_VISITS):
+            raise WorkerError(
+                "The loading code holds more random generators than can be seeded for each "
+                f"sample, such as {found[-1].path}. They would repeat their draws. {_FEWER}"
+            )
+        holders = {id(holder) for visit in found for holder in visit.holders()}
+        if not holders & reach.long and (count <= _MANY or len(reach.visits) < MOST_VISITS):
+            break
+        reach = Reach(roots, most=_MOST_VISITS, followed=dict.fromkeys(holders, entries))
+        entries *= 8
+    return reach
 
 
 def _found_in(reach: Reach) -> Iterator[tuple[str, Any, Kind]]:

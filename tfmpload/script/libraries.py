@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import linecache
-import os
 import pickle
 import sys
 import types
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from tfmpload import effects
 from tfmpload.script import files, syntax
 from tfmpload.script.importing import Snapshot, Source
 from tfmpload.script.settling import Values
@@ -264,12 +264,10 @@ class Libraries:
                         _switch(Setting(Address(name, key), value, role))
                 _configure(name, self._options.pop(name, {}))
         # The user's module may have pinned the trainer's platform as it was imported.
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        if (
-            getattr(jax := getattr(sys.modules.get("jax"), "config", None), "jax_platforms", "cpu")
-            != "cpu"
-        ):
-            jax.update("jax_platforms", "cpu")  # type: ignore[union-attr]
+        effects.set_variable("JAX_PLATFORMS", "cpu")
+        jax: Any = getattr(sys.modules.get("jax"), "config", None)
+        if getattr(jax, "jax_platforms", "cpu") != "cpu":
+            jax.update("jax_platforms", "cpu")
 
     def apply_to_thread(self) -> None:
         for name in sys.modules.keys() & _PER_THREAD:

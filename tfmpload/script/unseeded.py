@@ -1,7 +1,7 @@
 """Code that asks the system for a seed while a sample is loaded gets one from that sample.
 
-That is `np.random.default_rng()`, `random.Random()` and TensorFlow's random ops. Outside a sample,
-and for the standard library, which names temporary files so, all of them work as ever.
+That is `np.random.default_rng()`, `random.Random()`, `random.seed()` and TensorFlow's random ops.
+Outside a sample, and for the standard library, which names temporary files so, they work as ever.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any
 import numpy.random.bit_generator
 
 from tfmpload import effects
-from tfmpload.samples.draws import Sample, current_sample, is_worker
+from tfmpload.samples.draws import Sample, current_sample, is_worker, python_generator
 from tfmpload.script import files
 
 _TF_SEEDS = "tensorflow.python.framework.random_seed"
@@ -30,13 +30,19 @@ _used_seeds: set[tuple[int, int]] = set()  # TensorFlow has cached a kernel for 
 
 
 def take_over() -> bool:
-    """Does so for the libraries that have been imported. Returns whether TensorFlow is one."""
-    effects.wrap(numpy.random.bit_generator, "randbits", _numpy_bits)
-    effects.wrap(random.Random, "seed", _python_seed)
+    """Does so for the libraries that have been imported. Returns whether TensorFlow is one.
+
+    In the trainer, that lasts only while the user's loading code runs.
+    """
+    wrap = effects.wrap if is_worker() else effects.wrap_for_now
+    wrap(numpy.random.bit_generator, "randbits", _numpy_bits)
+    # Numba knows `random.seed` by its identity, so what is wrapped is the method that this calls.
+    wrap(random.Random.__base__, "seed", _python_seed)
     seeds, context = sys.modules.get(_TF_SEEDS), sys.modules.get(_TF_CONTEXT)
-    return effects.wrap(context, "set_global_seed", _tensorflow_set_seed) and effects.wrap(
-        seeds, "get_seed", _tensorflow_seeds
-    )
+    if has_tensorflow := hasattr(seeds, "get_seed"):
+        wrap(context, "set_global_seed", _tensorflow_set_seed)
+        wrap(seeds, "get_seed", _tensorflow_seeds)
+    return has_tensorflow
 
 
 def _bits(sample: Sample, count: int, maker: FrameType | None = None) -> int:
@@ -70,16 +76,14 @@ def _numpy_bits(original: Callable[[int], int], count: int) -> int:
     return _bits(sample, count, maker)
 
 
-def _python_seed(
-    original: Callable[..., None], generator: Any, a: Any = None, version: int = 2
-) -> None:
+def _python_seed(original: Callable[..., None], generator: Any, a: Any = None) -> None:
     if a is None and (sample := current_sample()) is not None:
         maker = sys._getframe(2)
         while _module(maker) == ["random"] and maker.f_back:
             maker = maker.f_back
         if not files.is_standard(_module(maker)[0]):
-            a = _bits(sample, 128, maker)
-    original(generator, a, version)
+            a = _bits(sample, 128, None if generator is python_generator() else maker)
+    original(generator, a)
 
 
 def _tensorflow_set_seed(original: Callable[[Any], None], seed: Any) -> None:

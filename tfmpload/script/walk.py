@@ -15,7 +15,7 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PosixPath, WindowsPath
 from typing import Any, NamedTuple
 
@@ -85,14 +85,14 @@ class Reach:
         most: int = MOST_VISITS,
         *,
         by_names: Iterable[str] | None = None,
-        whole: Container[int] = (),
+        followed: Mapping[int, int] | None = None,
     ) -> None:
         """`entries_of` may say what a value holds, in place of the walk's own rules.
 
         With `by_names`, a module leads only to its members of these names, and to those that the
-        code mentions. `whole` has the ids of long containers that are followed to their end.
+        code mentions. `followed` says how many entries to follow in long containers, by their ids.
         """
-        self._most, self._whole = most, whole
+        self._most, self._entries_followed = most, followed or {}
         self._by_names: list[types.ModuleType] | None = None if by_names is None else []
         self.long: set[int] = set()
         self.visits: list[Visit] = []
@@ -221,9 +221,9 @@ class Reach:
         return True
 
     def _followed(self, container: Any, items: Iterable[Any], count: int) -> Iterable[Any]:
-        if count > LONG and id(container) not in self._whole:
+        if count > max(LONG, most := self._entries_followed.get(id(container), _FIRST_FEW)):
             self.long.add(id(container))
-            count = _FIRST_FEW
+            count = most
         return itertools.islice(items, count)
 
     def _instance(self, visit: Visit) -> None:

@@ -1,0 +1,101 @@
+"""Lets several samples that are loaded at once in a worker share its generators.
+
+The calls of an `async` load take turns, and each finds the generators as it has left them. Threads
+can't be made to take turns, so a draw of theirs can only be noticed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from tfmpload import effects
+from tfmpload.samples.draws import Owner, Sample, current_sample, has_several_threads
+
+T = TypeVar("T")
+
+# Reading all states for each sample would cost many threads a fifth of their rate.
+_WATCHED_AT_FIRST, _WATCHED_ONE_IN = 256, 31
+
+
+class _Shared:
+    """Hold the lock to seed, and to take a turn. Any other change of a state is a thread's draw."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._noted: tuple[Owner, list[Any]] | None = None
+        self._uses = itertools.count()
+        self._has_seen_a_draw = False
+
+    def check(self) -> None:
+        noted, self._noted = self._noted, None
+        if noted is None:
+            return
+        pairs = zip(noted[1], noted[0].states(), strict=False)
+        if any(before is not None and before != now for before, now in pairs):
+            self._has_seen_a_draw = True
+            noted[0].say(
+                "With threads_per_worker above 1, the loading code draws from a generator that its "
+                "threads share, such as np.random. An async load has such threads for the source, "
+                "and for asyncio.to_thread. So the batches depend on timing, and a resume is not "
+                "exact. Draw from tfmpload.rng(), or use more workers in place of threads."
+            )
+
+    def note(self, owner: Owner) -> None:
+        count = next(self._uses)
+        is_due = count < _WATCHED_AT_FIRST or count % _WATCHED_ONE_IN == 0
+        if is_due and has_several_threads() and not self._has_seen_a_draw:
+            self._noted = owner, owner.states()
+
+
+_shared = _Shared()
+effects.at_fork(after_in_child=lambda: _Shared.__init__(_shared))
+
+
+def watched(entered: Iterator[T], owner: Owner) -> Iterator[T]:
+    """For a thread that seeds the generators as it enters each sample."""
+    while True:
+        with _shared.lock:
+            _shared.check()
+            entry = next(entered, None)
+            _shared.note(owner)
+        if entry is None:
+            return
+        yield entry
+
+
+class Turns:
+    """One sample's turns at the generators. Make it on the thread that has entered the sample."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.is_over = False  # A task that outlives its sample draws as any other code.
+        self._sample = sample
+        self._has_begun = self._is_running = False
+        # With one thread, the sample goes on from what the source may have drawn.
+        self._restore = None if has_several_threads() else sample[4].saved()
+
+    def take(self, step: Callable[..., T], *arguments: Any) -> T:
+        if self.is_over or self._is_running:
+            return step(*arguments)
+        draws, number, _, _, owner, _ = self._sample
+        with _shared.lock:
+            _shared.check()
+            if not self._has_begun:  # Some generators are each thread's own.
+                draws.seed(number, owner)
+            if self._restore is not None:
+                self._restore()
+            self._has_begun = self._is_running = True
+            try:
+                return step(*arguments)
+            finally:
+                self._is_running, self._restore = False, owner.saved()
+                _shared.note(owner)
+
+
+def in_one_turn(function: Callable[..., T], *arguments: Any) -> T:
+    """For a plain function that runs beside the calls of an `async` one."""
+    if (sample := current_sample()) is None or not has_several_threads():
+        return function(*arguments)
+    return Turns(sample).take(function, *arguments)
