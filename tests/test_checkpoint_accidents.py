@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import os
 import random
 import shutil
@@ -272,37 +273,71 @@ def test_a_finished_run_is_restored_by_an_equal_script_and_refuses_any_other(tmp
         ("schedule", {"peak": 0.9}),
         ("seed", {"seed": 1}),
         ("loading code", {"scale": 0.5}),
-        ("loading code", {"rows": range(12, 24)}),
         ("batch size", {"dataset": {"batch_size": 2}}),
     ]:
         with pytest.raises(StatusError, match=f"differs from that one in its {part}"):
             sweep(tmp_path, **change)
+    with pytest.raises(StatusError, match="other rows"):
+        sweep(tmp_path, rows=range(12, 24))
     assert bits(sweep(tmp_path, dataset={"num_workers": 1})) == bits(finished)
     assert files(tmp_path) == before
 
 
-def test_more_epochs_take_no_other_model_but_its_weights_can_be_loaded(tmp_path):
-    finished = fit(build(), tmp_path, epochs=1)
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_more_epochs_take_another_model_only_on_request(tmp_path, is_stopped):
+    stop = At(1, lambda: setattr(stop.model, "stop_training", True), "on_epoch_end")
+    ended = (
+        fit(build(), tmp_path, stop, epochs=2) if is_stopped else fit(build(), tmp_path, epochs=1)
+    )
     with pytest.raises(StatusError, match=r"in its model\. .* epochs=0"):
         fit(build(activation="relu"), tmp_path)
-    assert bits(fit(build(activation="relu"), tmp_path, epochs=0)) == bits(finished)
+    assert bits(model := fit(build(activation="relu"), tmp_path, epochs=0)) == bits(ended)
+    assert steps(fit(model, tmp_path)) == 6
+    assert bits(fit(build(activation="relu"), tmp_path)) == bits(model)
+
+
+def test_caches_clocks_and_folders_of_the_loading_code_make_no_other_run(tmp_path):
+    class Source:
+        def __init__(self, number):
+            self.folder, self.cache = str(tmp_path / str(number)), np.full((12, 4), number, "f")
+            self.seconds, self.seen, self.unused = time.time(), {number: 0}, number
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            self.seconds, self.seen[index] = time.time(), self.folder
+            return index
+
+    def job(number):
+        source = Source(number)
+
+        def load(index):
+            source.cache[index] = X[source[index]]
+            return source.cache[index], Y[index]
+
+        return bits(fit(build(), tmp_path, dataset=data(range(12), load), epochs=1))
+
+    assert job(1) == job(2)
 
 
 @pytest.mark.parametrize("steps_per_epoch", [None, 3])
-def test_other_data_are_refused_with_a_way_to_keep_the_weights(tmp_path, steps_per_epoch):
-    def job(folder, *callbacks, source=(X, Y), **saves):
+@pytest.mark.parametrize("source", [(X, Y), (X[12:], Y[12:])], ids=["more rows", "other rows"])
+def test_other_data_are_refused_with_a_way_to_keep_the_weights(tmp_path, steps_per_epoch, source):
+    def job(folder, *callbacks, **saves):
         options = {"dataset": data(source), "saves": saves, "steps_per_epoch": steps_per_epoch}
         return fit(build(), folder, *callbacks, **options)
 
     old = build()
     with pytest.raises(KeyboardInterrupt):
         fit(old, tmp_path, At(4, ctrl_c), steps_per_epoch=steps_per_epoch)
-    with pytest.raises(StatusError, match="allow_new_data=True"):
+    with pytest.raises(StatusError, match="allow_new_data=True") as raised:
         job(tmp_path)
+    assert "set_status" not in str(raised.value)
     # The option may stay in the script: data that fit go on.
     interrupted(lambda *given: job(*given, allow_new_data=True), tmp_path, 1)
     resumed = job(tmp_path, allow_new_data=True)
-    fit(old, None, dataset=data((X, Y)), epochs=1, steps_per_epoch=steps_per_epoch and 2)
+    fit(old, None, dataset=data(source), epochs=1, steps_per_epoch=steps_per_epoch and 2)
     assert bits(resumed) == bits(old)
 
 
@@ -417,6 +452,15 @@ class Sharing(keras.callbacks.Callback):
         self.free.bias.assign_add(np.float32(self.seen / 8))
 
 
+class TopTwo(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.numbers, self.best = itertools.count(1, 2), []
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.best = sorted([*self.best, (float(logs["loss"]), Path(str(next(self.numbers))))])[:2]
+        self.model.optimizer.learning_rate = int(self.best[-1][1].name) / 64
+
+
 def in_a_closure(folder, *callbacks):
     model, step = build(), 0
 
@@ -433,6 +477,7 @@ JOBS = {
     "a callback's counter": lambda *given: fit(build(), *given, WarmUp()),
     "a callback's arrays": lambda *given: fit(build(), *given, Averaging()),
     "shared objects": lambda *given: fit(build(), *given, Sharing()),
+    "paths and a count": lambda *given: fit(build(), *given, TopTwo()),
     "a closure": in_a_closure,
     "a layer's attributes": lambda *given: fit(build(middle=[Fade()]), *given),
     "accumulation": lambda *given: fit(build(eagerly=False, gradient_accumulation_steps=2), *given),
@@ -464,6 +509,24 @@ def test_a_callback_that_opens_its_file_at_the_first_step_does_so_again(tmp_path
     interrupted(lambda folder, stop: fit(build(), folder, Writer(), stop), tmp_path)
     fit(build(), tmp_path, Writer())
     assert (tmp_path / "log").read_text().split() == list("123456")
+
+
+def test_state_that_no_checkpoint_can_hold_is_named_once(tmp_path, caplog):
+    class Collector(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.things = [*getattr(self, "things", []), object()]
+
+    fit(build(), tmp_path, Collector(), epochs=4)
+    [line] = said(caplog)
+    assert "changed Collector 1.things, which a checkpoint can't hold" in line
+
+
+def test_log_lines_and_the_loader_count_epochs_alike(tmp_path, caplog):
+    interrupted(lambda *given: fit(build(), *given), tmp_path, 4)
+    training, places = data(), []
+    look = At(1, lambda: places.append((training.loader.epoch, training.loader.batch_idx)))
+    fit(build(), tmp_path, look, dataset=training)
+    assert "epoch {}, after {} of its steps".format(*places[0]) in caplog.text
 
 
 def test_a_variable_that_has_got_another_name_is_refused(tmp_path):

@@ -5,7 +5,10 @@ import fcntl
 import os
 import signal
 import threading
+import traceback
 import uuid
+import warnings
+from urllib.parse import parse_qs, unquote
 
 import keras
 import numpy as np
@@ -248,6 +251,115 @@ def test_a_missing_bucket_fails_before_the_first_step_and_is_not_created(s3):
     with pytest.raises(FileNotFoundError, match="mistyped, which is missing"):
         fit(model := plain(), "s3://mistyped/run", 1)
     assert int(model.optimizer.iterations) == 0 and not s3.exists("mistyped")
+
+
+def test_a_policy_for_one_prefix_is_enough(s3, monkeypatch):
+    """It refuses all that is asked of the bucket itself, but a listing of that prefix."""
+    from moto.moto_server.werkzeug_app import DomainDispatcherApplication as Server
+
+    serve, refused = Server.__call__, []
+
+    def policy(server, request, respond):
+        prefix = parse_qs(request["QUERY_STRING"]).get("prefix", [""])[0]
+        if request["PATH_INFO"].startswith("/bucket/me/") or prefix.startswith("me/"):
+            return serve(server, request, respond)
+        refused.append(request["PATH_INFO"])
+        respond("403 Forbidden", [])
+        return [b"<Error><Code>AccessDenied</Code></Error>"]
+
+    monkeypatch.setattr(Server, "__call__", policy)
+    fit(plain(), "s3://bucket/me/run", 1)
+    assert int(fit(plain(), "s3://bucket/me/run", 3).optimizer.iterations) == 12 and not refused
+    with pytest.raises(PermissionError):
+        fit(plain(), "s3://bucket/theirs/run", 1)
+
+
+def registered(name, kind):
+    pytest.importorskip("fsspec").register_implementation(name, kind, clobber=True)
+    return f"{name}://"
+
+
+def test_a_file_system_of_arrows_such_as_hdfs_works(tmp_path, brief_claims):
+    import pyarrow.fs
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    class LikeHadoop(ArrowFSWrapper):
+        def __init__(self, **options):
+            super().__init__(pyarrow.fs.LocalFileSystem(), **options)
+
+    url = f"{registered('likehdfs', LikeHadoop)}{tmp_path}/new/run"
+    assert refuses_a_second_job(url)
+    assert int(fit(plain(), url, 3, stop_after(1)).optimizer.iterations) == 9
+    assert len(os.listdir(tmp_path / "new/run")) == 2
+
+
+@pytest.mark.parametrize("saves", [0, 1])
+@pytest.mark.parametrize("part", [0, 0.01, 0.9])
+@pytest.mark.filterwarnings("ignore:Passing over the damaged")
+def test_a_partial_upload_that_the_store_has_committed_does_not_count(tmp_path, saves, part):
+    """As on Azure. Behind a URL, a local file is written in place too."""
+    store = Store(folder_at(tmp_path.as_uri()), 2)
+    *whole, broken = [store.save(archive.encode({"n": n})) for n in range(saves + 1)]
+    os.truncate(tmp_path / broken, int((tmp_path / broken).stat().st_size * part))
+    found = (store := Store(store.folder, 2)).newest()
+    assert (found and found[0]) == (whole[0] if whole else None)
+    newest = store.save(archive.encode({}))
+    assert sorted(os.listdir(tmp_path)) == [*whole, newest]
+
+
+def test_an_upload_that_is_cut_short_without_an_error_replaces_no_checkpoint(tmp_path, monkeypatch):
+    store = Store(folder_at(tmp_path.as_uri()), 1)
+    whole = store.save(archive.encode({}))
+    start = (tmp_path / whole).read_bytes()[:-30]
+    monkeypatch.setattr(archive, "write", lambda file, *_: file.write(start))
+    with pytest.raises(OSError, match="Only a part"):
+        store.save(archive.encode({}))
+    assert os.listdir(tmp_path) == [whole]
+
+
+def test_a_killed_jobs_claim_ends(tmp_path, run_script, monkeypatch, brief_claims, caplog):
+    script = """
+        import os, signal, sys
+        from tfmpload.keras.checkpoint import claim, folders
+        claim.Claim(folders.folder_at(sys.argv[1]))
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    run_script(script, url := (tmp_path / "run").as_uri(), returncode=-signal.SIGKILL)
+    monkeypatch.setattr(claim, "LIFE_SECONDS", 1)
+    assert int(fit(plain(), url, 1).optimizer.iterations) == 4
+    assert "Waiting up to 1 seconds" in caplog.text
+    assert os.listdir(tmp_path / "run") == ["checkpoint-00000001.npz"]
+
+
+@pytest.mark.parametrize("fault", [None, "__init__", "ls", "_open"])
+def test_no_line_error_or_checkpoint_has_the_password_or_the_query(tmp_path, caplog, fault):
+    from fsspec.implementations.local import LocalFileSystem
+
+    login, query = "me:" + "hunter%32", "sig=" + "swordfish"
+
+    class Talkative(LocalFileSystem):
+        cachable = False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.rpartition("@host")[2].partition("?")[0]
+
+    def fail(*_, **__):
+        raise RuntimeError(f"No answer to {unquote(login[3:])} and {query} at {url}")
+
+    url = f"{registered('talkative', Talkative)}{login}@host{tmp_path}?{query}"
+    fit(plain(), url, 1)
+    fit(plain(), url, 2)
+    (tmp_path / "checkpoint-00000003.npz").touch()
+    if fault:
+        setattr(Talkative, fault, fail)
+    with warnings.catch_warnings(record=True) as heard, pytest.raises(Exception) as raised:
+        warnings.simplefilter("always")
+        fit(plain(0.5), url, 2)
+    texts = [caplog.text, *map(str, heard), *traceback.format_exception(raised.value)]
+    texts += [str(path.read_bytes()) for path in tmp_path.iterdir()]
+    assert "talkative://***@host" in str(raised.value)
+    assert not [text for text in texts if "hunter" in text or "swordfish" in text]
 
 
 def test_a_file_url_is_the_folder(tmp_path):

@@ -1,5 +1,6 @@
 """A checkpoint leaves nothing out, and a resume never misleads."""
 
+import functools
 import shutil
 import types
 from pathlib import Path
@@ -134,6 +135,35 @@ def test_a_generator_and_a_number_that_a_callback_changes_in_the_model_are_saved
 
     run(tmp_path / "broken", stop_after(6))
     assert run(tmp_path / "broken") == run(tmp_path / "whole")
+
+
+class Noise(keras.layers.Layer):
+    def call(self, x):
+        return x + tf.random.normal(tf.shape(x))
+
+
+@pytest.mark.parametrize(
+    ("layer", "draw", "eagerly", "place"),
+    [
+        (Noise, abs, False, "in the model (RandomStandardNormal), so"),
+        (Noise, abs, True, "in the model (RandomStandardNormal), so"),
+        (keras.layers.Identity, tf.random.shuffle, True, "ops in the dataset's map, so"),
+        (keras.layers.Identity, keras.layers.GaussianNoise, True, "ops in the dataset's map, so"),
+        (lambda: keras.layers.Dropout(0.5), abs, False, None),
+        (lambda: keras.layers.Dropout(0.5), abs, True, None),
+    ],
+)
+def test_a_random_op_whose_state_cant_be_saved_is_named_once_at_the_first_save(
+    tmp_path, caplog, layer, draw, eagerly, place
+):
+    if isinstance(draw, type):
+        draw = functools.partial(draw(0.1), training=True)
+    model, early = keras.Sequential([layer(), keras.layers.Dense(1)]), []
+    model.compile("sgd", "mse", run_eagerly=eagerly)
+    look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: early.append(len(said(caplog))))
+    fit(model, tmp_path, 2, look, through=lambda data: data.map(lambda x, y: (draw(x), y)))
+    assert early == [0, bool(place)]
+    assert [place in line for line in said(caplog)] == [True] * bool(place)
 
 
 def test_a_finished_run_says_each_time_that_it_trains_nothing(tmp_path, caplog):

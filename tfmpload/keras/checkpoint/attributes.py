@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import itertools
 import operator
 import random
 import types
@@ -96,7 +95,7 @@ class Attributes:
             try:
                 saved[path] = {"value": values.encode(value, self._paths, seen := set[int]())}
             except (values.Unsavable, RuntimeError):  # Another thread may be changing it.
-                if isinstance(value, (*values.CONTAINERS, itertools.count)):
+                if isinstance(value, values.CONTAINERS):
                     failed[path] = values.mark(value)
                 if path not in earlier:
                     set_up.add(id(slot.holder))

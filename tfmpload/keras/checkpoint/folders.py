@@ -192,10 +192,12 @@ class Remote:
         path = f"{self._path}/{name}"
         with self._without_secrets():
             self._system.invalidate_cache()
-            if not (size := self._system.size(path)):
-                return b"", b""
-            head = self._system.cat_file(path, start=0, end=min(count, size))
-            return head, self._system.cat_file(path, start=max(size - count, 0), end=size)
+            if (size := self._system.size(path)) <= count:
+                return (whole := self._system.cat_file(path)), whole
+            with self._system.open(path, "rb", block_size=count) as file:
+                head = file.read(count)
+                file.seek(size - count)
+                return head, file.read(count)
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:

@@ -181,7 +181,10 @@ def _is_constant(value: Any) -> bool:
 def _code(roots: Mapping[str, Any]) -> list[object]:
     """The user's functions that the roots reach, and the settings and tables that those use."""
     reach = Reach(roots, _entries_of)
-    names = reach.names - (changing := _changed_by(_codes(reach)))
+    codes = [code for code in _codes(reach) if code.co_name != "__init__"]
+    changing = _changed_by(codes)
+    words = (each for code in codes for each in (*code.co_names, *code.co_consts))
+    names = {each for each in words if type(each) is str} - changing
     found: list[object] = [_file(each) for each in roots.values() if isinstance(each, InFile)]
     found += [_public(each, None) for each in roots.values() if _is_ours(each)]
     for visit in reach.visits:
@@ -215,12 +218,13 @@ def _codes(reach: Reach) -> list[types.CodeType]:
 
 
 def _changed_by(codes: list[types.CodeType]) -> set[str]:
-    """The names of counters, clocks and logs: attributes that are set again, and growing lists."""
-    names = {
-        n for code in codes if code.co_name != "__init__" for n in operands(code, "STORE_ATTR")
-    }
+    """The names of counters, clocks, logs and caches: what the code sets again, or adds to."""
+    names = {name for code in codes for name in operands(code, "STORE_ATTR")}
     for code in codes:
-        words = (step.argval if type(step.argval) is str else "" for step in dis.Bytecode(code))
+        steps = list(dis.Bytecode(code))
+        words = [step.argval if type(step.argval) is str else "" for step in steps]
+        # `name[key] = value` loads the name and the key just before it stores.
+        names.update(words[n - 2] for n, step in enumerate(steps) if step.opname == "STORE_SUBSCR")
         names.update(name for name, method in itertools.pairwise(words) if method in _MUTATORS)
     return names
 

@@ -70,7 +70,7 @@ class Resumer:
             if last and last.rates.get(path) == rate
         }
         self._own = _LastFit(str(folder), rates | carried, rates)
-        self._recipe = recipe.recipe_of(fit, reached, loaders[0], rates)
+        self._recipe = recipe.recipe_of(fit, reached, loaders[0], self._own.script_rates)
         self._recipes: recipe.Recipes = []
         self._never_finite: list[str] | None = None
         self._unfinished: State | None = None  # The checkpoint, if it is from within an epoch.
@@ -113,6 +113,7 @@ class Resumer:
         reached, callbacks = self._reached(), self._fit.callbacks
         state = {
             **progress._asdict(),
+            "stopped": bool(self._fit.model.stop_training),
             "first_rates": self._own.script_rates,
             "recipes": self._recipes,
             "loaders": self._course.read(),
@@ -163,7 +164,7 @@ class Resumer:
         is_anew, changes = self._check(place, state, trains=trains, allow_new_data=allow_new_data)
 
         self._recipes, self._never_finite = state.get("recipes", []), state.get("never_finite")
-        if trains and not self._last:
+        if trains and (not self._last or self._last.epochs == 0):  # The model is as it was built.
             self._recipes = recipe.with_run(self._recipes, fit.epochs, self._recipe)
         if is_current:
             for own, latest in params:
@@ -216,7 +217,8 @@ class Resumer:
             return is_anew, self._changes(state, trains=trains, allow_new_data=allow_new_data)
         except StatusError as error:
             self._course.assign(before)
-            text = f"Can't resume from {place}. {error} Nothing was deleted. {way_out}"
+            cause = str(error).partition(" To keep the weights")[0]  # That way is for set_status.
+            text = f"Can't resume from {place}. {cause} Nothing was deleted. {way_out}"
             raise StatusError(text) from None
 
     def _changes(self, state: State, *, trains: bool, allow_new_data: bool) -> list[str]:
@@ -227,14 +229,14 @@ class Resumer:
         changes = recipe.differences(recipes, fit.epochs, self._recipe)
         if not trains:
             refused = [each for each in changes if not (allow_new_data and each in recipe.OF_DATA)]
-        elif state["epoch"] >= recipes[-1]["epochs"]:  # More epochs may bring other rates or data.
-            refused = [each for each in changes if each == recipe.MODEL]
+        elif state["epoch"] >= recipes[-1]["epochs"] or state.get("stopped"):
+            refused = [each for each in changes if each == recipe.MODEL]  # Rates and data may vary.
         else:
             refused = []
         if refused:
             raise StatusError(
                 f"Its run has finished, and this script differs from that one in its "
-                f"{', '.join(refused)}. To load its weights anyway, call fit with epochs=0."
+                f"{', '.join(refused)}. To go on from it anyway, first call fit with epochs=0."
             )
         return changes
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import contextlib
 import enum
@@ -9,6 +10,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -40,10 +42,14 @@ def encode(value: Any, paths: Mapping[int, str], seen: set[int], depth: int = 0)
 
     `paths` has, by their ids, the objects that a resumed script will have made by itself.
     """
-    if isinstance(value, str) and without_secrets(value) != value:
+    if isinstance(value, (str, Path)) and without_secrets(str(value)) != str(value):
         raise Unsavable
     if type(value) in _PLAIN:
         return value
+    if isinstance(value, Path):
+        return {"kind": "path", "value": str(value)}
+    if type(value) is itertools.count:  # Only its repr shows its state.
+        return {"kind": "count", "value": ast.literal_eval(f"[{repr(value)[6:-1]}]")}
     if isinstance(value, bytes):
         return {"kind": "bytes", "value": np.frombuffer(value, np.uint8)}
     if isinstance(value, np.generic):
@@ -101,6 +107,8 @@ def decode(saved: Any, objects: Mapping[str, Any], *, fills: bool) -> Any:
         return value.tobytes()
     if kind == "scalar":
         return value
+    if kind in ("path", "count"):
+        return Path(value) if kind == "path" else itertools.count(*value)
     if kind in ("array", "tensor"):
         value, into = np.array(value), objects.get(saved.get("into", ""))
         if kind == "tensor":
@@ -152,11 +160,11 @@ def fill(current: Any, value: Any) -> bool:
 
 def mark(value: Any, depth: int = 0) -> object:
     """Something small that changes with the value. An object counts by its identity."""
-    if type(value) in _PLAIN or isinstance(value, (np.generic, itertools.count)):
+    if type(value) in _PLAIN or isinstance(value, (np.generic, Path, itertools.count)):
         return repr(value)
     if isinstance(value, bytes):
         return zlib.crc32(value)
-    if _is_variable(value):
+    if _is_variable(value) or isinstance(value, np.memmap):  # That is data, and may be huge.
         return id(value)
     if _is_large_tensor(value):
         return id(value), getattr(value, "_version", 0)  # A copy of it would stall each save.
