@@ -119,6 +119,14 @@ def test_hugging_face_columns_keep_their_floats_and_shapes(whole, num_workers):
     assert same(found, (expected, times, times))
 
 
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_so_do_those_of_a_stream_that_knows_its_features(whole, num_workers):
+    stream = hugging_face().to_iterable_dataset(num_shards=2)
+    assert same(whole(stream, num_workers=num_workers), whole(hugging_face()))
+    assert same(whole(stream.skip(1))["time"], np.float64(TIMES[1:]))
+    assert whole(stream, lambda row: type(row["time"]) is float).all()
+
+
 def test_hugging_face_arrays_of_any_length_are_padded_and_mixed(whole):
     features = datasets.Features(boxes=datasets.Array2D((None, 2), "float64"))
     rows = datasets.Dataset.from_dict({"boxes": [[TIMES[:2]], []]}, features)

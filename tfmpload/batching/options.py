@@ -34,10 +34,14 @@ class LoadOptions:
         parts = {name: getattr(self, name) for name in ("source", "load", "collate", "setup")}
         return {name: part for name, part in parts.items() if part is not None} | {**self.reads}
 
+    @property
+    def takes_items_as_samples(self) -> bool:
+        """Whether no code of the user's sees an item."""
+        return self.load is None and (self.collate is None or type(self.collate) in (Pad, Ragged))
+
     def to_read(self, source: Any) -> Any:
         """A sized source as the workers are to have it. The user's code gets items as they are."""
-        is_collated_here = self.collate is None or type(self.collate) in (Pad, Ragged)
-        return as_samples(source) if self.load is None and is_collated_here else source
+        return as_samples(source) if self.takes_items_as_samples else source
 
     def gatherer(self) -> Gatherer | None:
         return Gatherer.of(self.source) if self.is_rowwise and self.load is None else None

@@ -65,6 +65,15 @@ def restorer(kind: Any, *, keeps_float64: bool) -> Restore | None:
     return None
 
 
+def features_restorer(features: Any) -> Restore | None:
+    """For the rows of Hugging Face's `Features`, or the values of a single one of them."""
+    if features is None:
+        return None
+    from datasets import Features
+
+    return restorer(Features({"all": features}).type["all"].type, keeps_float64=True)
+
+
 def _float64(value: Any) -> Any:
     return np.float64(value) if type(value) is float else value
 

@@ -15,7 +15,7 @@ from tfmpload.checks import is_a
 from tfmpload.samples.arrays import Array, as_floats, may_be_rounded
 from tfmpload.samples.composites import is_sparse
 from tfmpload.sources.arrays import ArrowRows, Shaped, SparseRows, is_arrow_column
-from tfmpload.sources.arrow_values import Restore, TensorType, restorer, tensor_type
+from tfmpload.sources.arrow_values import Restore, TensorType, features_restorer, tensor_type
 from tfmpload.sources.columns import Columns, PandasObjects
 
 _UTC = datetime.timezone.utc
@@ -60,9 +60,7 @@ def _hugging_face_restorer(source: Any) -> Restore | None:
         dataset = dataset.source
     if not is_a(dataset, "datasets", "Dataset") or dataset.format["type"] is not None:
         return None
-    from datasets import Features
-
-    return restorer(Features({"all": source.features}).type["all"].type, keeps_float64=True)
+    return features_restorer(source.features)
 
 
 def _fixed_tensor(kind: Any) -> TensorType | None:

@@ -9,6 +9,7 @@ from tfmpload import checks
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
+from tfmpload.sources.arrow_values import features_restorer
 from tfmpload.steering.sampler import OwnSampler
 from tfmpload.streams.flow import Flow
 from tfmpload.streams.job import FlowJob, Sources, read_name
@@ -59,7 +60,13 @@ def assembled(
         for number, source in enumerate(flow.sources)
         if isinstance(source, Stream) and not source.is_read_in_caller
     }
-    options = dataclasses.replace(options, source=Sources(columns), reads=reads)
+    restorers = {
+        number: restore
+        for number, source in enumerate(flow.sources)
+        if isinstance(source, Stream) and options.takes_items_as_samples
+        if (restore := features_restorer(source.features))
+    }
+    options = dataclasses.replace(options, source=Sources(columns, restorers), reads=reads)
     if pack is None:
         if not (plan := FlowPlan(flow)).steps and plan.steps is not None:
             raise ValueError(

@@ -12,6 +12,7 @@ from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.order.items import DATA, NUMBER, SOURCE, Item
 from tfmpload.script.generators import Generators
+from tfmpload.sources.arrow_values import Restore
 from tfmpload.sources.columns import Composite
 from tfmpload.sources.guard import guarded
 from tfmpload.streams.opening import StreamCode
@@ -24,23 +25,27 @@ from tfmpload.streams.seeds import UserSeeds
 class Sources(Composite):
     """A column for each source: the source if it is sized, and a stream's parts.
 
-    It takes an `Item` for an index.
+    It takes an `Item` for an index. `restorers` are for the items of streams, by their source.
     """
 
     view: Any = None  # That of a `WorkerContext`.
 
-    def __init__(self, columns: list[Any]) -> None:
-        self.columns = columns
+    def __init__(self, columns: list[Any], restorers: dict[int, Restore]) -> None:
+        self.columns, self._restorers = columns, restorers
 
     def with_columns(self, columns: list[Any]) -> Sources:
-        return Sources(columns)
+        return Sources(columns, self._restorers)
 
     def __getitem__(self, item: Item) -> Any:
         if (data := item[DATA]) is None:
             return self.columns[item[SOURCE] or 0][item[NUMBER]]
         if type(data) is not bytes:
-            return pickle.loads(self.view(data.address)[data.start : data.end])
-        return pickle.loads(data) if data != BLANK else NOTHING
+            data = self.view(data.address)[data.start : data.end]
+        elif data == BLANK:
+            return NOTHING
+        if self._restorers and (restore := self._restorers.get(item[SOURCE] or 0)):
+            return restore(pickle.loads(data))
+        return pickle.loads(data)
 
 
 def read_name(source: int, sources: int) -> str:

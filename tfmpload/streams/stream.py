@@ -34,6 +34,7 @@ class Stream(checks.Settled):
     """
 
     is_read_in_caller = False
+    features: Any = None  # Those of a Hugging Face stream, if it knows them.
     iterable: Any = None  # The object that was given as the source, if it is read as one part.
     by_shard: Stream | None = None  # How a stored status may have counted that object's items.
 
@@ -117,10 +118,11 @@ def _from_hugging_face(dataset: Any) -> Stream:
     whole, by_shard = Stream(range(1), functools.partial(itself, dataset)), None
     if hugging_face.is_row_by_row(dataset, allows_batches=True):
         by_shard = Stream(range(dataset.num_shards), read)
+        by_shard.features = dataset.features
         if hugging_face.is_row_by_row(dataset) or dataset.num_shards == 1:
             return by_shard
         whole = Stream([None], read)
-    whole.iterable, whole.by_shard = dataset, by_shard
+    whole.iterable, whole.by_shard, whole.features = dataset, by_shard, dataset.features
     return whole
 
 
