@@ -39,6 +39,8 @@ def test_batches_and_statuses_never_change(kind):
         seen, statuses = read(make(), count)
         if not agrees(seen, stored["digest"]):
             other_batches.append(seed)
+        elif len(seen) > stored["digest"][0]:
+            continue  # The status before the batch at which the release raised now lies behind it.
         elif not all(has_all_of(statuses[at], status) for at, status, *_ in stored["resumes"]):
             other_statuses.append(seed)
     assert (other_batches, other_statuses) == ([], [])

@@ -26,7 +26,7 @@ def for_keras(loader: Loader) -> KerasData:
         raise TypeError(f"for_keras takes a tfmpload.Loader, not {loader!r:.80}.")
     internals.adapt_with(_adapter_for)
     keras_passes.watch()
-    if (port := port_of(loader)).steps is None:
+    if (port := port_of(loader)).steps is None or port.on_error == "drop":
         lift_cap(port)
     return KerasData(loader)
 

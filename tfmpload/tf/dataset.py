@@ -103,11 +103,11 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     port.start_workers()
 
     dataset = _batches(loader, spec)
-    if port.steps is None:
+    if port.steps is None or port.on_error == "drop":
         uncapped.lift_cap(port)
-    elif port.steps == math.inf:
+    if port.steps == math.inf:
         dataset = dataset.repeat()  # It goes on after a seek, as `set_params` may make one.
-    else:
+    elif port.steps is not None:
         # Keras needs a known length, or a short first epoch caps all later ones. This reports one
         # and, unlike assert_cardinality, allows the short pass that follows a restore.
         nothing = tf.data.Dataset.from_generator(tuple, output_signature=dataset.element_spec)

@@ -26,7 +26,7 @@ _FUNCTIONS = {"fit": "train_function", "evaluate": "test_function"}
 def lift_cap(port: Port) -> None:
     __import__("keras")
     epochs = getattr(sys.modules.get(_MODULE), "EpochIterator", None)
-    if not effects.wrap(epochs, "_enumerate_iterator", _uncapped):
+    if not effects.wrap(epochs, "_enumerate_iterator", _uncapped) and port.steps is None:
         port.say(
             "This Keras may cut each epoch of a stream down to the length of the first. Upgrade "
             "tfmpload, or use an endless stream with steps_per_epoch."
@@ -35,9 +35,11 @@ def lift_cap(port: Port) -> None:
 
 def _uncapped(original: Callable[[Any], Any], epochs: Any) -> Any:
     found = origin(getattr(getattr(epochs, "data_adapter", None), "_dataset", None))
-    if found and port_of(found.loader).steps is None and epochs.data_adapter.num_batches is None:
+    port = found and port_of(found.loader)
+    if is_unknown := port and port.steps is None and epochs.data_adapter.num_batches is None:
         epochs._num_batches = None
-        if not epochs.steps_per_epoch:  # Earlier versions warn of a stream that has simply ended.
+    if is_unknown or (port and port.on_error == "drop"):  # That may leave out whole batches.
+        if not epochs.steps_per_epoch:  # Earlier versions warn of an epoch that has simply ended.
             epochs._interrupted_warning = lambda: None
         if (call := running_call()) and (name := _FUNCTIONS.get(call.f_code.co_name)):
             _fetch_before_each_step(call.f_locals.get("self"), name)
