@@ -118,3 +118,32 @@ def test_a_failed_setup_shows_none(make_loader):
     with pytest.raises(tfmpload.WorkerError, match="bad item") as caught:
         make_loader([1], setup=lambda: quotes_it(URL), batch_size=1, num_workers=1).get_batch()
     assert SECRET not in printed(caught.value)
+
+
+def in_loader(source, **options):
+    return tfmpload.Loader(source, batch_size=1, num_workers=0, **options).get_batch()
+
+
+@pytest.mark.parametrize("url", [URL, f"https://me:{SECRET * 20}@store.invalid/a.py:b"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        in_loader,
+        lambda url: in_loader([1], load=url),
+        lambda url: in_loader([1], load=[url]),
+        lambda url: in_loader([1], sampler=lambda epoch: [url]),
+        lambda url: in_loader(tfmpload.Stream([url], str)),
+        lambda url: tfmpload.Stream(url, str),
+        lambda url: tfmpload.Loader([1], batch_size=1).set_params({"at": {url}}),
+        lambda url: tfmpload.Pool(str, num_workers=0).map(url),
+        lambda url: tfmpload.Cached([1], str, directory=url),
+        lambda url: tfmpload.preload([1], str, path=url),
+        tfmpload.Mix,
+        tfmpload.Balanced,
+        tfmpload.class_folders,
+    ],
+)
+def test_a_url_in_the_wrong_place_is_refused_without_them(call, url):
+    with pytest.raises((TypeError, ValueError, tfmpload.Error)) as caught:
+        call(url)
+    assert SECRET not in printed(caught.value) and "***" in str(caught.value)

@@ -39,6 +39,11 @@ def without_secrets(text: str, known: Iterable[str] = ()) -> str:
     return text
 
 
+def shown(value: Any, most: int = 80) -> str:
+    """For an error's text. The secrets go first, as a URL that is cut short can't be recognised."""
+    return without_secrets(repr(value)[:_LONGEST_URL])[:most]
+
+
 def safe_traceback(error: BaseException, known: Iterable[str] = ()) -> tuple[str, str, bool]:
     """The exception's own lines, its whole traceback, and whether those had a secret to hide.
 

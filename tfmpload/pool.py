@@ -11,6 +11,7 @@ import numpy as np
 from tfmpload import checks, options
 from tfmpload.calls.job import CallJob
 from tfmpload.calls.mapper import Mapper, Run
+from tfmpload.errors import shown
 from tfmpload.executor import functions
 
 
@@ -61,7 +62,7 @@ class Pool:
         """
         raises = checks.choice("on_error", on_error, "raise", "return") == "raise"
         if isinstance(items, (str, bytes)):
-            raise TypeError(f"items must be a collection, not {items!r:.80}. Put it in a list.")
+            raise TypeError(f"items must be a collection, not {shown(items)}. Put it in a list.")
         return self._results(self._mapper.begin(iter(items)), raises)
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tfmpload.errors import shown, without_secrets
 from tfmpload.samples.spec import WORKERS_ONLY
 from tfmpload.script import importing
 
@@ -27,13 +28,13 @@ def checked(argument: str, function: Any) -> Function | InFile:
     if callable(function):
         return function  # type: ignore[no-any-return]
     if not isinstance(function, str):
-        raise TypeError(f'{argument} must be a function or "file.py:name", not {function!r:.80}.')
+        raise TypeError(f'{argument} must be a function or "file.py:name", not {shown(function)}.')
     path, _, name = function.rpartition(":")
     if not path.endswith(".py") or not name.isidentifier():
-        raise ValueError(f'{argument} must be a function or "file.py:name", not {function!r}.')
+        raise ValueError(f'{argument} must be a function or "file.py:name", not {shown(function)}.')
     file = Path(path).expanduser().resolve()
     if not file.is_file():
-        raise ValueError(f"{argument} names the file {file}, which doesn't exist.")
+        raise ValueError(without_secrets(f"{argument} names the file {file}, which doesn't exist."))
     return InFile(str(file), name)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from tfmpload.errors import Error
+from tfmpload.errors import Error, shown
 from tfmpload.keras import backends, internals
 from tfmpload.loader import Loader, port_of
 from tfmpload.passes import Consumer
@@ -23,7 +23,7 @@ def for_keras(loader: Loader) -> KerasData:
     goes on through the loader's epochs.
     """
     if not isinstance(loader, Loader):
-        raise TypeError(f"for_keras takes a tfmpload.Loader, not {loader!r:.80}.")
+        raise TypeError(f"for_keras takes a tfmpload.Loader, not {shown(loader)}.")
     internals.adapt_with(_adapter_for)
     keras_passes.watch()
     if (port := port_of(loader)).steps is None or port.on_error == "drop":

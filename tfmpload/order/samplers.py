@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfmpload import checks
+from tfmpload.errors import shown
 from tfmpload.order.permutation import Indices, derive_key, hashed, permute
 from tfmpload.order.sampler import EpochOrder, Sampler
 
@@ -259,7 +260,7 @@ def _column(name: str, given: Any) -> NDArray[Any]:
     except ValueError:
         raise ValueError(f"{name} must be a list of single values, not of lists.") from None
     if values.ndim == 0:
-        raise TypeError(f"{name} must be a list or an array, not {given!r:.80}.")
+        raise TypeError(f"{name} must be a list or an array, not {shown(given)}.")
     if values.dtype.kind in "SU" and not isinstance(given, np.ndarray):
         values = np.asarray(given, object)  # NumPy has turned any NaN or number into text.
     if values.size == 0:
@@ -303,7 +304,7 @@ def _is_missing(label: Any) -> bool:
 def _refuse(name: str, values: NDArray[Any], wrong: Any, expected: str) -> None:
     if (places := np.flatnonzero(wrong)).size:
         first = int(places[0])
-        raise ValueError(f"{name}[{first}] is {values.item(first)!r:.80}, but must be {expected}.")
+        raise ValueError(f"{name}[{first}] is {shown(values.item(first))}, but must be {expected}.")
 
 
 def _check_count(sampler: str, name: str, count: int, length: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload import checks
-from tfmpload.errors import without_secrets
+from tfmpload.errors import shown
 from tfmpload.executor import functions, tally
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.preloading.directory import InDirectory, released_path
@@ -67,8 +67,7 @@ class Cached(Wrapper):
             folder = Path(directory).expanduser().resolve()
             self._place = InDirectory(folder, self.source, self.load, most)
         else:
-            given = without_secrets(repr(directory))
-            raise TypeError(f"directory must be a local folder or None, not {given:.80}.")
+            raise TypeError(f"directory must be a local folder or None, not {shown(directory)}.")
         self._open: _Open | None = None
 
     def __len__(self) -> int:

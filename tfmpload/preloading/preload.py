@@ -14,7 +14,7 @@ from typing import Any
 from tfmpload import options
 from tfmpload.calls.job import CallJob, Result
 from tfmpload.calls.mapper import Mapper
-from tfmpload.errors import without_secrets
+from tfmpload.errors import shown
 from tfmpload.executor import functions
 from tfmpload.executor.protocol import Task, WorkerContext, WorkerOptions
 from tfmpload.preloading.cached import SEED
@@ -49,8 +49,7 @@ def preload(
         with contextlib.closing(_records(_RecordJob(checked, source), workers, {})) as records:
             return in_memory(records)
     if not isinstance(path, (str, os.PathLike)) or "://" in str(path):
-        given = without_secrets(repr(path))
-        raise TypeError(f"path must be the name of a local file or None, not {given:.80}.")
+        raise TypeError(f"path must be the name of a local file or None, not {shown(path)}.")
     from tfmpload.preloading import file  # Only this needs h5py.
 
     target, identity = Path(path).expanduser().resolve(), identify(source, checked)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.checks import is_a
+from tfmpload.errors import shown
 from tfmpload.sources.arrays import by_rows, check_first_dimension, check_names, has_len, is_foreign
 
 SHRUNK = "A source must keep its items while it is read. Pass a copy, or make a new loader."
@@ -64,7 +65,7 @@ def as_source(source: Any) -> Any:
     if isinstance(source, (str, bytes, os.PathLike)):
         raise TypeError(
             f"source must be a collection of items, not the {type(source).__name__} "
-            f"{source!r:.80}. For a folder, pass the sorted list of its files."
+            f"{shown(source)}. For a folder, pass the sorted list of its files."
         )
     if is_a(source, "polars", "LazyFrame"):
         raise TypeError("source is a lazy frame, whose rows are not known yet. Pass its collect().")

@@ -9,6 +9,8 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from tfmpload.errors import shown
+
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r"}
 
 
@@ -25,6 +27,8 @@ def class_folders(
     """
     folder = os.path.expanduser(os.fsdecode(root))
     if not os.path.isdir(folder):
+        if ":/" in folder[2:]:
+            raise ValueError(f"class_folders takes a local folder, not {shown(folder)}.")
         fault = "is not a folder" if os.path.exists(folder) else "doesn't exist"
         raise ValueError(
             f"{os.path.abspath(folder)} {fault}. Pass a folder with one subfolder for each class."

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tfmpload.errors import shown
 from tfmpload.order.plan import Plan, Position
 from tfmpload.samples.draws import NO_PARAMS
 
@@ -59,7 +60,7 @@ def is_midway(plan: Plan, position: Position) -> bool:
 def as_text(params: Any) -> str:
     """Raises TypeError or ValueError unless JSON keeps them as they are."""
     if not isinstance(params, Mapping):
-        raise TypeError(f"params must be a dict, not {params!r:.80}.")
+        raise TypeError(f"params must be a dict, not {shown(params)}.")
     try:
         text = json.dumps(dict(params), allow_nan=False, default=_from_numpy)
         _check_keys(params)
@@ -76,14 +77,14 @@ def as_text(params: Any) -> str:
 
 def _from_numpy(value: Any) -> Any:
     if not hasattr(value, "tolist"):
-        raise TypeError(f"{value!r:.80} is none")
+        raise TypeError(f"{shown(value)} is none")
     return value.tolist()
 
 
 def _check_keys(value: Any) -> None:
     if isinstance(value, Mapping):
         if others := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"the key {others[0]!r:.80} is no string")
+            raise TypeError(f"the key {shown(others[0])} is no string")
         value = list(value.values())
     for part in value if isinstance(value, (list, tuple)) else ():
         _check_keys(part)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tfmpload.checks import is_a
-from tfmpload.errors import Error
+from tfmpload.errors import Error, shown
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.order.permutation import Indices, derive_key, permute
 from tfmpload.order.sampler import Sampler
@@ -44,7 +44,7 @@ class OwnSampler(Sampler):
         ):
             raise TypeError(
                 "sampler must be Balanced, Weighted, Buckets or Blocks, a function of the epoch, a "
-                f"torch sampler or a list of indices, not {given!r:.80}."
+                f"torch sampler or a list of indices, not {shown(given)}."
             )
         self._given, self._is_function = given, not is_iterable
         self.is_list = isinstance(given, (list, tuple, range, np.ndarray))
@@ -144,7 +144,7 @@ def _shuffled(drawn: Drawn, key: int) -> Drawn:
 
 def _read(order: Any, whose: str) -> Drawn:
     if isinstance(order, (str, bytes, Mapping)) or not hasattr(order, "__iter__"):
-        raise TypeError(f"{whose} is {order!r:.80}, not a list of indices or of batches of them.")
+        raise TypeError(f"{whose} is {shown(order)}, not a list of indices or of batches of them.")
     if hasattr(order, "__array__") and (array := np.asarray(order)).dtype != object:
         ids = _indices(array.reshape(-1) if array.ndim == 2 else array, whose)
         return Drawn(ids, np.full(len(array), array.shape[1]) if array.ndim == 2 else None)
@@ -175,7 +175,7 @@ def _indices(values: Any, whose: str) -> Indices:
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         remedy = " For a mask, return np.flatnonzero(mask)." * (array.dtype == bool)
         raise TypeError(
-            f"{whose} has {values!r:.80}, but must be all integers, or all lists of them.{remedy}"
+            f"{whose} has {shown(values)}, but must be all integers, or all lists of them.{remedy}"
         )
     return array.astype(np.int64)
 

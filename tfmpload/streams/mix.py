@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfmpload import checks
+from tfmpload.errors import shown
 from tfmpload.sources.columns import as_source
 from tfmpload.sources.pydataset import is_sequence
 from tfmpload.streams.stream import Stream, as_stream
@@ -36,7 +37,7 @@ class Mix(checks.Settled):
         length: int | None = None,
     ) -> None:
         if not isinstance(sources, (list, tuple)) or not sources:
-            raise TypeError(f"Mix takes a list of one or more sources, not {sources!r:.80}.")
+            raise TypeError(f"Mix takes a list of one or more sources, not {shown(sources)}.")
         self.sources = tuple(_member(number, each) for number, each in enumerate(sources))
         self.weights = _weights([1] * len(sources) if weights is None else weights, len(sources))
         self.length = checks.optional_integer("length", length, 1)
@@ -68,9 +69,9 @@ def _member(number: int, source: Any) -> Any:
 def _weights(given: Any, count: int) -> tuple[float, ...]:
     weights = list(given) if hasattr(given, "__iter__") and not isinstance(given, dict) else None
     if weights is None or not all(isinstance(each, numbers.Real) for each in weights):
-        raise TypeError(f"weights must be a list of numbers, not {given!r:.80}.")
+        raise TypeError(f"weights must be a list of numbers, not {shown(given)}.")
     if len(weights) != count:
         raise ValueError(f"Mix has {count} sources, and {len(weights)} weights.")
     if not all(0 <= each < math.inf for each in weights) or not any(weights):
-        raise ValueError(f"weights must be finite, not negative and not all 0: {given!r:.80}.")
+        raise ValueError(f"weights must be finite, not negative and not all 0: {shown(given)}.")
     return tuple(map(float, weights))

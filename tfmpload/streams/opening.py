@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tfmpload.checks import is_a
+from tfmpload.errors import shown
 from tfmpload.executor.functions import Function
 from tfmpload.order.items import DRAW, Item
 from tfmpload.samples import draws
@@ -89,7 +90,7 @@ class Opener:
         self.seed()
         if isinstance(iterable := self.code.read(self._part()), _NOT_ITEMS):
             raise TypeError(
-                f"read() must yield items, or return a list of them, not {iterable!r:.60}."
+                f"read() must yield items, or return a list of them, not {shown(iterable)}."
             )
         if not self.code.outlasts_a_pass(iterable):
             return iterable

@@ -13,6 +13,7 @@ import numpy as np
 
 from tfmpload import checks
 from tfmpload.checks import is_a
+from tfmpload.errors import shown
 from tfmpload.executor import functions
 from tfmpload.script import files
 from tfmpload.sources.columns import as_source, is_sized
@@ -49,7 +50,7 @@ class Stream(checks.Settled):
     ) -> None:
         if isinstance(parts, (str, bytes, os.PathLike, Mapping)) or not is_sized(parts):
             raise TypeError(
-                f"parts must be a sequence, not the {type(parts).__name__} {parts!r:.80}. "
+                f"parts must be a sequence, not the {type(parts).__name__} {shown(parts)}. "
                 "Pass [path] for one file, or sorted(...) for several."
             )
         if not len(parts):

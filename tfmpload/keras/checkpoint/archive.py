@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tfmpload.errors import StatusError
+from tfmpload.errors import StatusError, shown
 
 FORMAT = 3
 END_BYTES = 64  # So much of each end of a file is enough for `kind_of`.
@@ -95,7 +95,7 @@ def _flattened(value: Any, arrays: list[NDArray[Any]]) -> Any:
         return value
     if not hasattr(value, "__array__") or (array := np.asarray(value)).dtype.hasobject:
         raise TypeError(
-            f"A checkpoint can't hold {value!r:.80}. It takes numbers, strings, None and arrays, "
+            f"A checkpoint can't hold {shown(value)}. It takes numbers, strings, None and arrays, "
             "in lists and in dicts with string keys."
         )
     reference: State = {_ARRAY: len(arrays)}

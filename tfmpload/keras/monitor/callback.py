@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from tfmpload.errors import Error
+from tfmpload.errors import Error, shown
 from tfmpload.keras import backends, internals
 from tfmpload.keras.monitor.advice import advise
 from tfmpload.keras.monitor.record import Interval, Reading, Record, merged
@@ -46,7 +46,7 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
             if (found := origin(dataset)) is None:
                 raise TypeError(
                     "Monitor takes what make_dataset returned, or for_keras, or a Loader, "
-                    f"not {dataset!r:.80}."
+                    f"not {shown(dataset)}."
                 )
             dataset = found.loader
         self.advice: str | None = None
