@@ -215,6 +215,25 @@ def test_no_row_of_a_hugging_face_split_crosses_over(make_loader, way, shuffle_s
         assert [sorted(epoch) for epoch in np.reshape(rows, (3, -1)).tolist()] == [own] * 3
 
 
+def test_a_resume_on_a_split_without_a_seed_is_refused_between_epochs_too():
+    one, other = (Loader(hub_stream().shuffle().skip(20), id_of, **INLINE) for _ in range(2))
+    list(one)
+    with pytest.raises(StatusError, match="without a seed"):
+        other.set_status(saved(one))
+
+
+def test_a_resume_notices_other_items_that_come_after_the_same_first_ones():
+    def make(order):
+        text = "".join(order)  # No list, which the status would compare by itself.
+        return Loader(lambda: (f"{name}{n}" for name in text for n in range(50)), **INLINE)
+
+    loader, other = make("abcde"), make("adcbe")
+    list(itertools.islice(loader, 35))
+    other.set_status(saved(loader))
+    with pytest.raises(StatusError, match="now gives other items"):
+        other.get_batch()
+
+
 @pytest.mark.parametrize("habits", [HABITS[:1], HABITS[:3], [*HABITS[:3], "has a lock"]])
 def test_passes_that_were_left_count_as_they_do_alone(habits):
     plain, loader = Epochs(habits, 0), Loader(Epochs(habits, 0), id_of, **INLINE)

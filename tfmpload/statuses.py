@@ -20,6 +20,7 @@ from tfmpload.sources.reached import reached_digests
 from tfmpload.status import MOST_REPLAYED_EPOCHS, Place, Status, StatusCodec, count_in, damaged
 from tfmpload.steering.params import Params, as_text
 from tfmpload.streams.mix import Mix
+from tfmpload.streams.seeds import seed_digests
 from tfmpload.streams.status import FlowCodec
 from tfmpload.streams.stream import Stream
 
@@ -35,7 +36,7 @@ class Statuses:
         options: LoadOptions,
         hooks: EpochHooks | None,
     ) -> None:
-        self._reached = reached_digests(_roots(options))  # Now, before a pass changes anything.
+        self._reached = _digests(options)  # Now, before a pass changes anything.
         self._codec, self._params, self._checker, self._hooks = codec, params, checker, hooks
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
@@ -88,14 +89,14 @@ class Statuses:
             )
 
 
-def _roots(options: LoadOptions) -> dict[str, Any]:
+def _digests(options: LoadOptions) -> dict[str, str]:
     sources = options.source.sources if isinstance(options.source, Mix) else [options.source]
     roots = {"load": options.load}
     for number, source in enumerate(sources):
         is_stream = isinstance(source, Stream)
         roots[f"source{number or ''}"] = source.parts if is_stream else source
         roots[f"read{number or ''}"] = source.read if is_stream else None
-    return roots
+    return reached_digests(roots) | seed_digests(roots)
 
 
 def _params(status: Mapping[str, Any], key: str, default: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,8 @@ def is_dataset(value: Any) -> bool:
 
 def datasets_in(value: Any) -> list[Any]:
     """Those that it is, or can reach."""
+    if "datasets" not in sys.modules:
+        return []
     return [visit.value for visit in Reach({"value": value}).visits if is_dataset(visit.value)]
 
 

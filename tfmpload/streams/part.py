@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import operator
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,7 +37,8 @@ HOW_TO_REPEAT = (
 _MOST_BETWEEN_MARKS = 256
 _CHECKED_AFTER_A_SEEK = 16  # Items. One alone may match by chance, as a blank line does.
 
-# An item's number, the JSON of a seek to it if there is one, and the item's digest.
+# An item's number, the JSON of a seek to it if there is one, and the item's digest. In a part that
+# can't seek, that is a digest of all marked items so far.
 Mark = tuple[int, "str | None", int]
 
 
@@ -56,6 +58,7 @@ class OpenPart:
         self._stateful: list[Any] = []
         self._next_mark = 0
         self._marking: tuple[int, list[Any], int, list[Leaves]] | None = None
+        self._chain: int | None = None
         self._unchecked = mark
         self._draws_at_start: object = None
         self._user_seeds: dict[int, Any] = {}
@@ -79,9 +82,16 @@ class OpenPart:
                     "has changed, or read() is not repeatable."
                 )
             return END
+        if self._chain is not None and number >= self._next_mark:
+            digest = item_digest(item)
+            self._chain = zlib.crc32(b"%d" % digest, self._chain) if number else digest
+            self._next_mark = _after(number)
+            if self.mark is None or self.mark[0] < number:
+                self.mark = number, None, self._chain
         if (mark := self._unchecked) is not None and mark[0] == number:
             self._unchecked = None
-            if item_digest(item) != mark[2]:
+            is_chained = number and mark[1] is None
+            if (self._chain if is_chained else item_digest(item)) != mark[2]:
                 self._excuse_other_item()
                 return self._begin_anew()
         self.number = number + 1
@@ -138,7 +148,7 @@ class OpenPart:
 
     def _start(self) -> Iterator[Any]:
         """Seeks if it can. The items that come then must be those that were marked."""
-        self.number, self._next_mark, self._marking = 0, 1, None
+        self.number, self._marking = 0, None
         seek = json.loads(self.mark[1]) if self.mark and self.mark[1] else None
         if self.mark is not None and type(seek) is dict:  # A bare list has no check with it.
             with contextlib.suppress(Exception):
@@ -170,6 +180,7 @@ class OpenPart:
             self._stateful.append(own)
             if states:
                 own.load_state_dict(states[-1])
+        self._chain, self._next_mark = (None, 1) if self._stateful else (0, 0)
         self._draws_at_start = self._draws() if self._stateful else None
         return items
 
@@ -221,5 +232,5 @@ def _can_seek(value: Any) -> bool:
 
 
 def _after(number: int) -> int:
-    """Where the next mark is. A seek then reads again about a thirtieth of what it passes."""
+    """Where the next mark is. Statuses store digests of these items, so it may never change."""
     return number + min(max(number // 32, _CHECKED_AFTER_A_SEEK), _MOST_BETWEEN_MARKS)

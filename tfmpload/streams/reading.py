@@ -143,6 +143,7 @@ class _Reader:
         self._carried, self.has_read_a_copy = request.route.carried, False
         self._retries, self._failures = owner.retries, 0
         self._part: OpenPart | None = None
+        self._at: list[Any] = []  # The context, the task and the row of the current step.
 
     def read(self, task: Task, context: WorkerContext) -> tuple[int, Block]:
         """Stops at the task's last row, and once its time or its room is used up."""
@@ -168,8 +169,8 @@ class _Reader:
     def _step(self, task: Task, context: WorkerContext, row: int, block: _Writer) -> bool:
         """False if it has got no further, as when it reads an item again."""
         place, number, mark = self.spot
-        self._at = context, task.id, (own_row := ALL_ROWS if self._is_behind else row)
-        context.begin(task.id, own_row)
+        self._at[:] = context, task.id, ALL_ROWS if self._is_behind else row
+        context.begin(task.id, self._at[2])
         if (part := self._part) is None:
             self._head = self.route.head(place)
             part = self._part = OpenPart(self._opener(place), self._notices, number, mark)
@@ -195,6 +196,8 @@ class _Reader:
     def _opener(self, place: int) -> Opener:
         route, parts, index = self.route, self._code.parts, self.route.part_at(place)
 
+        at = self._at  # Without `self`, which would keep the part open until a collection.
+
         def head_of(epoch: int) -> Item:
             own = route._replace(random_epoch=epoch, epoch=route.epoch - route.random_epoch + epoch)
             return *own.head(place), None, None
@@ -204,7 +207,7 @@ class _Reader:
             lambda: parts[index] if len(parts) == route.parts else index,  # See `Stream.by_shard`.
             (route.seed, route.random_epoch, head_of),
             route.carried,
-            lambda: self._at[0].begin(*self._at[1:]),
+            lambda: at[0].begin(*at[1:]),
         )
 
     def _try(self, opener: Opener) -> bool:

@@ -6,6 +6,7 @@ as in Hugging Face's `shuffle(seed).take(n)`.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -18,8 +19,7 @@ class UserSeeds:
     """The generators that a worker's streams hold. `loading` is the rest of the user's code."""
 
     def __init__(self, reading: Mapping[str, Any], loading: Mapping[str, Any]) -> None:
-        splits = list(filter(hugging_face.is_split, hugging_face.datasets_in([*reading.values()])))
-        deciding = generators_in({"splits": splits})
+        deciding = _deciding(reading)
         self._kept = {
             key: (generator, kind)
             for key, (generator, kind) in generators_in(reading).items()
@@ -55,6 +55,17 @@ class UserSeeds:
     def _restore(self, key: int, state: Any) -> None:
         if own := self._kept.get(key):
             own[1].restore(own[0], state)
+
+
+def seed_digests(roots: Mapping[str, Any]) -> dict[str, str]:
+    """For a status, of the seeds that decide which rows a Hugging Face split has."""
+    states = sorted({repr(kind.state(each)) for each, kind in _deciding(roots).values()})
+    return {"split": f"{zlib.crc32(ascii(states).encode()):08x}"} if states else {}
+
+
+def _deciding(roots: Mapping[str, Any]) -> dict[int, tuple[Any, Kind]]:
+    datasets = hugging_face.datasets_in(list(roots.values()))
+    return generators_in({"splits": list(filter(hugging_face.is_split, datasets))})
 
 
 def generators_in(roots: Mapping[str, Any]) -> dict[int, tuple[Any, Kind]]:
