@@ -129,9 +129,8 @@ def test_a_pass_over_unchanged_code_keeps_its_read_ahead(make_loader, log):
     assert "3 0" in log.lines() and len(set(log.lines())) == len(log.lines())
 
 
-@pytest.mark.parametrize(
-    ("kind", "num_workers"), [("stream", 0), ("pack", 0), ("stream", 2), ("mix", 2), ("pack", 2)]
-)
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("kind", ["stream", "mix", "pack"])
 def test_a_change_reaches_the_next_pass_of_a_stream(make_loader, kind, num_workers):
     state = types.SimpleNamespace(count=6, read=1, scale=1)
     stream = tfmpload.Stream(range(2), lambda part: [state.read] * state.count)
@@ -139,7 +138,9 @@ def test_a_change_reaches_the_next_pass_of_a_stream(make_loader, kind, num_worke
     options = {"collate": tfmpload.Pack(2)} if kind == "pack" else {}
     load = lambda item: {"tokens": np.full(2, item * state.scale)}  # noqa: E731
     loader = make_loader(source, load, batch_size=2, num_workers=num_workers, **options)
-    for change in ({}, {"scale": 2}, {"read": 3}, {"count": 9}, {"count": 2}):
+    # A Mix goes on in the middle of its parts, so those have to stay what they are.
+    of_parts = [] if kind == "mix" else [{"read": 3}, {"count": 9}, {"count": 2}]
+    for change in [{}, {"scale": 2}, *of_parts, {"scale": 5}]:
         vars(state).update(change)
         tokens = np.concatenate([batch["tokens"][:, 0] for batch in loader]).tolist()
         assert tokens == [state.read * state.scale] * (20 if kind == "mix" else 2 * state.count)

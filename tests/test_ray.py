@@ -345,6 +345,29 @@ class TestLocalCluster:
         gc.collect()
         assert not landing._lent
 
+    def test_only_the_modules_that_the_code_reaches_are_sent(
+        self, make_loader, monkeypatch, tmp_path
+    ):
+        texts = {
+            "sent_load": "def load(item):\n import sent_helper\n return sent_helper.SIZE",
+            "sent_helper": "SIZE = 1",
+            "kept_tracker": "IN_TEXT, AT_RUN_TIME = 'made-up-text', None",
+        }
+        monkeypatch.syspath_prepend(tmp_path)
+        for name, text in texts.items():
+            (tmp_path / f"{name}.py").write_text(text)
+        loading, helper, tracker = map(__import__, texts)
+        helper.SIZE, tracker.AT_RUN_TIME = 2, "made-up-" + "value"
+        sent, put = [], ray.put
+        monkeypatch.setattr(ray, "put", lambda value: sent.append(value) or put(value))
+        loader = make_loader([0], loading.load, batch_size=1, num_workers=1, backend="ray")
+        for name in texts:
+            (tmp_path / f"{name}.py").unlink()  # As on another machine.
+        assert loader.get_batch().tolist() == [2]
+        data = ray.cloudpickle.dumps(sent)
+        assert b"sent_helper.SIZE" in data
+        assert b"made-up-text" not in data and tracker.AT_RUN_TIME.encode() not in data
+
     def test_shutdown_under_a_loader_is_an_error_and_starts_no_new_cluster(self, make_loader):
         options = {"batch_size": 2, "capacity": 1, "num_workers": 1}
         loader = make_loader(range(8), noisy, backend="ray", **options).start()

@@ -251,6 +251,95 @@ def test_a_low_pointer_is_told_from_a_number_that_lies_in_memory_by_chance(write
     assert seen(script) == ("(7, 5)", "")
 
 
+def test_a_number_that_the_script_assigns_is_never_taken_for_a_descriptor(write, seen):
+    write(
+        "mine.py",
+        """
+        import os
+        FILES = [open(__file__) for _ in range(30)]
+        SIZE, SIZES = int(os.environ.get("SIZE", 20)), [int("21")]
+        """,
+    )
+    script = """
+        import mine
+        mine.SIZE = mine.SIZES[0] = 9
+        load = lambda: (mine.SIZE, mine.SIZES)
+    """
+    assert seen(script) == ("(9, [9])", "")
+
+
+C_LIBRARY = """
+import ctypes
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+def new(flags):
+    ctypes.memset(address := libc.mmap(None, 4096, 3, flags, -1, 0), 7, 1)
+    return address
+def init(flags):
+    global LATER
+    LATER = new(flags)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs MAP_32BIT")
+@pytest.mark.parametrize("flags", [0x22, 0x62], ids=["high", "low"])
+def test_no_pointer_is_sent_wherever_it_lies(write, run_script, flags):
+    write("codec.py", f"{C_LIBRARY}LISTED, NAMED = [new({flags})], dict(a=new({flags}))")
+    result = run_script(f"""
+        import ctypes, codec, tfmpload
+        read = lambda *addresses: sum(ctypes.string_at(each, 1)[0] for each in addresses)
+        load = lambda item: read(*codec.LISTED, codec.NAMED["a"])
+        print(tfmpload.Loader([0], load, batch_size=1).get_batch())
+        codec.init({flags})
+        try:
+            tfmpload.Loader([0], lambda item: read(codec.LATER), batch_size=1).get_batch()
+        except tfmpload.WorkerError as error:
+            print("has set codec.LATER" in str(error))
+    """)
+    assert (result.stdout, result.stderr) == ("[14]\nTrue\n", "")
+
+
+def test_patched_methods_and_values_beside_a_handle(write, seen):
+    write(
+        "mine.py",
+        """
+        import enum, sqlite3
+        __version__ = 1
+        class Rows:
+            __slots__ = ("scale", "database")
+            size = property(lambda self: 1)
+            def __getitem__(self, index): return 1
+        class Kind(enum.Enum):
+            CAT = 1
+        ROWS, PAIR = Rows(), [1, sqlite3.connect(":memory:")]
+        ROWS.scale, ROWS.database = 1, PAIR[1]
+        def load():
+            return ROWS[0], ROWS.size, ROWS.scale, PAIR[0], Kind.CAT.weight, __version__
+        """,
+    )
+    script = """
+        import mine
+        mine.Rows.__getitem__, mine.Rows.size = lambda self, index: 2, property(lambda self: 3)
+        mine.ROWS.scale, mine.PAIR[0], mine.Kind.CAT.weight, mine.__version__ = 4, 5, 6, 7
+        load = mine.load
+    """
+    assert seen(script) == ("(2, 3, 4, 5, 6, 7)", "")
+
+
+def test_a_global_that_the_script_has_opened_by_a_trial_stays_behind(seen):
+    script = """
+        import sqlite3
+        database = None
+        def load():
+            global database
+            if database is None:
+                database = sqlite3.connect(":memory:")
+            return database.total_changes
+        load()
+    """
+    assert seen(script) == ("0", "")
+
+
 @pytest.mark.parametrize("folder", [".", "site-packages"])
 def test_what_is_set_up_on_first_use_is_set_up_in_the_worker(write, run_script, folder):
     write(

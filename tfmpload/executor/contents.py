@@ -36,14 +36,14 @@ class Call(NamedTuple):
 
 
 class Contents:
-    """`patched` is what the user's code has changed in libraries.
+    """The pickles of a job, and the values that go with them.
 
     Attributes:
         modules: The names of all that a worker may import for the pickles so far.
         handles: The ids of the objects that stay behind, as each worker has its own.
     """
 
-    def __init__(self, usage: Usage, patched: list[Address]) -> None:
+    def __init__(self, usage: Usage) -> None:
         reach = usage.reach
         self.settings: list[Setting] = []
         self.modules = {*reach.modules, *reach.imports, *usage.used.names.intersection(sys.modules)}
@@ -56,7 +56,7 @@ class Contents:
             is_linked = type(value) not in (*ATOMS, tuple) and usage.is_named(address)
             if is_linked and not issubclass(type(value), _NEVER_LINKED):
                 self._links.setdefault(id(value), Link(address))
-        self._add([*named, *[(address, address.get()) for address in dict.fromkeys(patched)]])
+        self._add([*named, *[(address, address.get()) for address in usage.patched]])
 
     def add_values_of(self, modules: Iterable[str]) -> None:
         for name in modules:
@@ -80,11 +80,11 @@ class Contents:
     def _opened_on_first_use(self) -> list[Any]:
         """What the script has opened by reading an item itself. Each worker will do the same."""
         is_lazy = functools.cache(self._usage.sets_on_first_use)
+        holders = [v.value for v in self._usage.reach.visits if values.is_open_to_parts(v.value)]
         return [
             value
-            for visit in self._usage.reach.visits
-            if values.is_open_to_parts(visit.value)
-            for name, value in attributes_of(visit.value)
+            for holder in [*holders, sys.modules["__main__"]]
+            for name, value in attributes_of(holder)
             if type(value) not in ATOMS and is_lazy(name) and self._packed(value) is None
         ]
 

@@ -17,7 +17,7 @@ from tfmpload.script import importing, libraries, reporting, values
 from tfmpload.script.importing import Snapshot, Source
 from tfmpload.script.notices import Notices
 from tfmpload.script.settling import Values
-from tfmpload.script.usage import Usage
+from tfmpload.script.usage import Usage, changed_by_script
 from tfmpload.script.values import Address
 from tfmpload.script.walk import Reach
 from tfmpload.sources.columns import map_columns
@@ -81,9 +81,8 @@ class Packer:
         job, taken = self._job, self.snapshot()
         if "source" in job.parts:
             job = job.with_source(map_columns(job.parts["source"], packed))
-        usage = Usage(job.parts, taken.unread)
-        patched = [*libraries.changed_by_script(), *libraries.changed_by_modules(taken)]
-        contents = Contents(usage, patched)
+        usage = Usage(job.parts, taken)
+        contents = Contents(usage)
         pickled, needed, sent = contents.pickled(job), set[str](), taken
         # The values of a module may refer to further ones.
         while more := importing.with_their_imports(contents.modules, taken) - needed:
@@ -102,21 +101,22 @@ class Packer:
         shipment = Payload.of(
             Call(_unpack, (surroundings, Payload.of((contents.settings, pickled))))
         )
-        self.watch = Watch(_Watched(self._job, usage, patched).read, contents.handles)
+        self.watch = Watch(_Watched(self._job, usage).read, contents.handles)
         return shipment, taken, usage
 
 
 class _Watched:
     """What a change may come through. The code can come to use anything else only by way of it."""
 
-    def __init__(self, job: Job, usage: Usage, patched: list[Address]) -> None:
-        self._parts, self._usage, self._patched = job.parts, usage, patched
+    def __init__(self, job: Job, usage: Usage) -> None:
+        self._parts, self._usage = job.parts, usage
         self._configured = libraries.configured()
 
     def read(self) -> list[Any]:
         usage, modules = self._usage, self._usage.used.modules
         members = (pair for n, m in modules.items() for pair in values.members(Address(n, ()), m))
-        patched = dict.fromkeys([*self._patched, *libraries.changed_in_the_scripts_text()])
+        new = (address for address in changed_by_script() if libraries.is_patchable(address.module))
+        patched = dict.fromkeys([*usage.patched, *new])
         return [
             self._parts,
             [(str(address), value) for address, value in members if usage.is_watched(address)],

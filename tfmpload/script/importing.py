@@ -19,7 +19,7 @@ from typing import Any, ClassVar, NamedTuple
 from tfmpload.errors import WorkerError
 from tfmpload.script import files, syntax
 from tfmpload.script.notices import Notices
-from tfmpload.script.walk import codes_in
+from tfmpload.script.walk import codes_in, function_in
 
 _MOST_UNREAD_FILES = 100  # Each has to be parsed.
 _PYC_HEADER_BYTES = 16
@@ -141,13 +141,10 @@ def _essence(code: types.CodeType) -> tuple[Any, ...]:
 
 def _codes_of(members: list[Any], module: types.ModuleType, depth: int) -> Iterator[types.CodeType]:
     """Of the module's functions, also those in its classes and under decorators."""
-    for member in members if depth else ():
+    for member in map(function_in, members if depth else ()):
         if type(member) is types.FunctionType and member.__globals__ is vars(module):
             if member.__code__.co_filename == module.__file__:
                 yield member.__code__
-        elif type(member) in (staticmethod, classmethod, property):
-            inner = member.fget if type(member) is property else member.__func__
-            yield from _codes_of([inner], module, depth - 1)
         elif issubclass(type(member), type) and member.__module__ == module.__name__:
             yield from _codes_of(list(vars(member).values()), module, depth - 1)
         if callable(member) and "__wrapped__" in files.namespace(member):

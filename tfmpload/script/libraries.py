@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import linecache
 import pickle
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from tfmpload import effects
 from tfmpload.script import files, syntax
-from tfmpload.script.importing import Snapshot, Source
 from tfmpload.script.settling import Values
-from tfmpload.script.values import MISSING, Address, Setting, role_of
-from tfmpload.script.walk import ATOMS, Reach, codes_in
+from tfmpload.script.values import Address, Setting, role_of
+from tfmpload.script.walk import ATOMS, Reach, codes_in, function_in
 
 # These have thousands of modules, and no switch that isn't in the table below.
 _LEFT_OUT = frozenset({"tensorflow", "keras", "ray", "tfmpload", "absl", "sympy", "jax"})
@@ -174,52 +172,16 @@ def _switches_of(name: str, reach: Reach) -> dict[tuple[str, ...], Any]:
     return found
 
 
-def changed_by_script() -> Iterator[Address]:
-    """Also its functions that stand in a library, however they have come there."""
-    yield from changed_in_the_scripts_text()
+def is_patchable(module: str) -> bool:
+    return module.partition(".")[0] not in _WORKERS_OWN and not files.is_own(module)
+
+
+def functions_of_the_script() -> Iterator[Address]:
+    """Those that stand in a library, however they have come there."""
     for name in filter(_has_switches, sys.modules.copy()):
         for key, value in files.namespace(sys.modules.get(name)).copy().items():
             if type(value) is types.FunctionType and value.__module__ == "__main__":
                 yield Address(name, (key,))
-
-
-def changed_in_the_scripts_text() -> Iterator[Address]:
-    scope = files.namespace(sys.modules.get("__main__"))
-    entries: list[Any] = list(linecache.cache.values())
-    texts = [
-        each[2] for each in entries if len(each) == 4 and each[1] is None
-    ]  # A notebook's cells.
-    texts.append(linecache.getlines(scope.get("__file__") or ""))
-    if "-c" in sys.orig_argv[:-1]:
-        texts.append([sys.orig_argv[sys.orig_argv.index("-c") + 1]])
-    for lines in texts:
-        yield from _changed_by("".join(lines).encode(errors="replace"), scope)
-
-
-def changed_by_modules(taken: Snapshot) -> Iterator[Address]:
-    for name, source in taken.modules.items():
-        if isinstance(source, Source):
-            yield from _changed_by(source.text, files.namespace(sys.modules.get(name)))
-
-
-def _changed_by(text: bytes, scope: Mapping[str, Any]) -> Iterator[Address]:
-    """What this text of the user's, which has these globals, assigns or changes in libraries."""
-    imported = {name: sys.modules.get(full) for full, name in syntax.imports(text)}
-    for (first, *names), is_assigned in syntax.changed_names(text):
-        value, address = scope.get(first, imported.get(first)), None
-        for name in names:
-            if issubclass(type(value), types.ModuleType):
-                address = Address(value.__name__, ())
-            elif address is None and issubclass(type(value), type):
-                address = Address(str(value.__module__), tuple(value.__qualname__.split(".")))
-            address = address and address.inner(name)
-            value = files.namespace(value).get(name, MISSING)
-        if address is None or value is MISSING or address.get() is not value:
-            continue
-        is_library = address.module.partition(".")[0] not in _WORKERS_OWN
-        is_changed = is_assigned or type(value) in (dict, list, set)
-        if is_library and is_changed and not files.is_own(address.module):
-            yield address
 
 
 def _public(names: Any) -> Iterator[tuple[str, Any]]:
@@ -285,7 +247,7 @@ def _is_set_up_on_first_use(setting: Setting) -> bool:
     name, scope = setting.address.names[-1], vars(sys.modules[setting.address.module])
     members = [*scope.values()]
     members += [m for each in members if issubclass(type(each), type) for m in vars(each).values()]
-    functions = [m.__func__ if type(m) in (staticmethod, classmethod) else m for m in members]
+    functions = map(function_in, members)
     own = [f for f in functions if type(f) is types.FunctionType and f.__globals__ is scope]
     found = syntax.first_use_setters([c for f in own for c in codes_in(f.__code__)], name)
     others = {other for code in found for other in code.co_names} - {name}

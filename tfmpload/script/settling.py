@@ -99,7 +99,7 @@ class Values:
             return
         elif setting.is_lazy and (not own or own == -1):
             postponed[address] = own, setting
-        elif setting.role == "address" and value >= HIGH_ADDRESS:
+        elif setting.role == "address" and (value >= HIGH_ADDRESS or _may_be_from_c(address)):
             self._lost.append(setting)
         else:
             self._set(setting, value)
@@ -154,11 +154,12 @@ class Values:
 
     def _stands_for_this_process(self, setting: Setting, own: Any) -> bool:
         """Whether the import works it out from the process, here as in the script."""
-        address, role, name = setting.address, setting.role, setting.address.names[-1]
-        if address in _is_own or not (role or (setting.value is True and own is False)):
+        role = setting.role
+        if setting.address in _is_own or not (role or (setting.value is True and own is False)):
             return False
-        owner = address.owner()
-        is_instance = not isinstance(owner, (type, types.ModuleType, dict))
+        address = setting.address.variable() if role else setting.address
+        owner, name = address.owner(), address.names[-1]
+        is_instance = not isinstance(owner, (type, types.ModuleType, dict, list, tuple))
         module = type(owner).__module__ if is_instance else address.module
         if not role:  # Another module may have worked it out, under the same name.
             is_alias = any(is_own and each.names[-1] == name for each, is_own in _is_own.items())
@@ -176,8 +177,10 @@ class Values:
         try:
             if isinstance(owner, (type, types.ModuleType, types.FunctionType)):
                 setattr(owner, name, value)
+            elif type(owner) in (dict, list):
+                owner[name] = value
             else:
-                (owner if type(owner) is dict else vars(owner))[name] = value
+                object.__setattr__(owner, name, value)
         except (AttributeError, TypeError):
             self._lost.append(setting)
         else:
@@ -198,6 +201,15 @@ class Values:
                     "or at the top of its module, or pass num_workers=0."
                 )
         self._lost = []
+
+
+def _may_be_from_c(address: Address) -> bool:
+    """A low number lies in the heap by chance, unless its module has a way to get an address."""
+    text = text_of(address.module)
+    packages = {full.partition(".")[0] for full, _ in syntax.imports(text)}
+    return bool(packages & {"ctypes", "cffi"}) and syntax.is_computed(
+        text, address.variable().names[-1]
+    )
 
 
 def _linked(address: Address) -> Any:

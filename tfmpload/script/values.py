@@ -24,7 +24,7 @@ import numpy as np
 from tfmpload import system
 from tfmpload.checks import is_a
 from tfmpload.script import files
-from tfmpload.script.walk import ATOMS, LONG
+from tfmpload.script.walk import ATOMS, LONG, attributes_of, function_in
 
 MISSING: Any = object()
 HIGH_ADDRESS = 1 << 32  # From here on, a number lies in a process's memory hardly ever by chance.
@@ -37,7 +37,7 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Address(NamedTuple):
-    """Where a value lies: in a module, or in a class, function, object or dict of that."""
+    """Where a value lies: in a module, or in a class, function, object or container of that."""
 
     module: str
     names: tuple[Any, ...]
@@ -47,6 +47,14 @@ class Address(NamedTuple):
 
     def inner(self, name: Any) -> Address:
         return Address(self.module, (*self.names, name))
+
+    def with_outer_ones(self) -> list[Address]:
+        return [Address(self.module, self.names[: n + 1]) for n in range(len(self.names))]
+
+    def variable(self) -> Address:
+        """For an entry of a container, the variable or attribute that holds that."""
+        is_entry = type(self.owner()) in (dict, list, tuple)
+        return Address(self.module, self.names[:-1]).variable() if is_entry else self
 
     def owner(self) -> Any:
         owner: Any = sys.modules.get(self.module)
@@ -61,7 +69,13 @@ class Address(NamedTuple):
 
 
 def _entries(owner: Any) -> Mapping[Any, Any]:
-    return owner if type(owner) is dict else files.namespace(owner)
+    if type(owner) in (list, tuple):
+        return dict(enumerate(owner))
+    if type(owner) is dict:
+        return owner
+    return (
+        dict(attributes_of(owner)) if hasattr(type(owner), "__slots__") else files.namespace(owner)
+    )
 
 
 class Setting(NamedTuple):
@@ -89,7 +103,7 @@ def members(place: Address, owner: Any) -> Iterator[tuple[Address, Any]]:
     """The values of a module, with those in the classes and functions that it defines."""
     for name, value in list(files.namespace(owner).items()):
         address, kind = place.inner(name), type(value)
-        inner = value.__func__ if kind in (staticmethod, classmethod) else value
+        inner = function_in(value)
         if not isinstance(name, str) or name.startswith(("_abc_", "__annotate")):
             continue
         if issubclass(kind, types.ModuleType):
@@ -97,7 +111,8 @@ def members(place: Address, owner: Any) -> Iterator[tuple[Address, Any]]:
                 yield address, value
         elif not _is_defined_at(inner, address):
             is_descriptor = place.names and hasattr(kind, "__get__") and not callable(value)
-            if not is_descriptor and not name[:2] == name[-2:] == "__":
+            is_pythons = is_descriptor or is_special(name)
+            if not is_pythons or _is_patch(inner, address):
                 yield address, value
         elif kind is types.FunctionType:
             yield from members(address, value)
@@ -106,6 +121,16 @@ def members(place: Address, owner: Any) -> Iterator[tuple[Address, Any]]:
             ]
         elif issubclass(kind, type) and not issubclass(value, enum.Enum):
             yield from members(address, value)
+
+
+def is_special(name: Any) -> bool:
+    return str(name)[:2] == str(name)[-2:] == "__"
+
+
+def _is_patch(value: Any, address: Address) -> bool:
+    """Whether it is a function that the user has written in another module."""
+    home = value.__globals__.get("__name__") if type(value) is types.FunctionType else None
+    return home is not None and home != address.module and files.is_own(home)
 
 
 def name_of(address: Address) -> Any:
@@ -145,6 +170,8 @@ def is_open_to_parts(value: Any) -> bool:
     """Whether all of its entries or attributes can be set one by one."""
     if (kind := type(value)) is dict:
         return len(value) <= LONG and ATOMS.issuperset(map(type, value))
+    if kind in (list, tuple):
+        return len(value) <= LONG
     is_own = files.is_own(str(kind.__module__)) and not issubclass(kind, type)
     return kind in _RECORDS or is_own
 
@@ -159,7 +186,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
 
 def kind_of(value: Any) -> str:
     """All that can be told of a handle: its class, and the file that it reads."""
-    about = None
+    about = len(value) if type(value) in (list, tuple) else None
     with contextlib.suppress(Exception):
         if isinstance(value, io.IOBase) and not value.writable():
             about = os.path.basename(value.name)  # type: ignore[attr-defined]

@@ -271,6 +271,12 @@ def is_importable(value: Any) -> bool:
     return found is value or (type(found) in _WRAPPERS and getattr(found, "__func__", 0) is value)
 
 
+def function_in(member: Any) -> Any:
+    """What a static method, a class method or a property calls. Any other member stays as it is."""
+    is_wrapper = type(member) in (staticmethod, classmethod, property)
+    return getattr(member, _WRAPPERS[type(member)][0]) if is_wrapper else member
+
+
 def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
