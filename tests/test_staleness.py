@@ -84,6 +84,8 @@ class Photos:
 
 def table(library):
     module = pytest.importorskip(library)
+    if library == "datasets":
+        return module.Dataset.from_dict({"path": PATHS})
     return (module.table if library == "pyarrow" else module.DataFrame)({"path": PATHS})
 
 
@@ -106,6 +108,7 @@ ONE_FILE = {
     "pandas": lambda: (table("pandas"), lambda row: read_natively(row["path"])),
     "polars": lambda: (table("polars"), lambda row: read_natively(row["path"][0])),
     "arrow": lambda: (table("pyarrow"), lambda row: read_natively(row["path"])),
+    "hugging face": lambda: (table("datasets"), lambda row: read_natively(row["path"])),
     "name in a folder": lambda: (NAMES, lambda name: read_natively(os.path.join("data", name))),
     "opened": lambda: (range(COUNT), lambda number: read(f"data/{number}.pgm")),
     "index into paths": lambda: (range(COUNT), lambda number: read(PATHS[number])),
@@ -159,6 +162,76 @@ def test_a_file_in_a_list_of_the_codes_is_followed_whatever_reads_it(run, make):
     assert run(*make())[1] == 0 or isinstance(make()[0], Cached)
     write(PATHS[CHANGED], 200)
     assert run(*make())[0][CHANGED] == 200
+
+
+LIBRARIES = ["pandas", "polars", "pyarrow", "datasets"]
+
+
+class Listed:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return read_natively(self.rows["path"][index])
+
+
+@both
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("holder", ["source", "load"])
+def test_so_is_one_in_a_table_of_the_codes(run, library, holder):
+    def make():
+        listed = Listed(table(library))
+        return (listed, int) if holder == "source" else (range(COUNT), listed.__getitem__)
+
+    assert run(*make())[0][CHANGED] == CHANGED
+    assert run(*make())[1] == 0
+    write(PATHS[CHANGED], 200)
+    assert run(*make())[0][CHANGED] == 200
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "arrow", "hugging face"])
+def test_the_file_of_a_row_that_is_not_stored_makes_no_other_stale(kind):
+    assert Cached(*ONE_FILE[kind](), directory="cache")[0] == 0
+    write(PATHS[CHANGED], 200)
+    assert cached_run(*ONE_FILE[kind]())[1] == COUNT - 1
+
+
+def from_hdf5(number):
+    import h5py
+
+    with h5py.File(f"data/{number}.h5") as file:
+        return file.attrs["value"]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_hdf5_file_that_load_opens_is_followed(num_workers):
+    """A worker imports h5py only as it loads its first item."""
+    import h5py
+
+    def store(number, value):
+        with h5py.File(f"data/{number}.h5", "w") as file:
+            file.attrs["value"] = value
+        os.utime(f"data/{number}.h5", (value, value))
+
+    for number in range(8):
+        store(number, number)
+    assert cached_run(range(8), from_hdf5, num_workers=num_workers)[0] == list(range(8))
+    store(0, 200), store(6, 201)
+    assert cached_run(range(8), from_hdf5) == ([200, 1, 2, 3, 4, 5, 201, 7], 2)
+
+
+@both
+def test_a_rewritten_array_is_followed(run):
+    zarr = pytest.importorskip("zarr")
+    array, items = zarr.create_array("z", shape=(COUNT,), chunks=(4,), dtype="i8"), np.arange(COUNT)
+    for changed in (slice(None), slice(None), CHANGED):
+        items[changed] += 1
+        array[changed] = items[changed]
+        assert run(zarr.open_array("z"), int)[0] == items.tolist()
+        assert run(zarr.open_array("z"), int)[1] == 0
 
 
 @both
@@ -233,6 +306,16 @@ def test_a_change_that_every_item_shows_is_followed_whatever_caused_it(run, monk
         monkeypatch.setenv("TEST_SIZE", str(size))
         assert run(range(COUNT), sized) == (list(range(size, COUNT + size)), COUNT)
         assert run(range(COUNT), sized)[1] == 0
+
+
+@both
+def test_a_new_version_of_a_library_is_followed(run, monkeypatch):
+    def load(number):
+        return np.cbrt(number**3)
+
+    assert run(range(COUNT), load)[0] == pytest.approx(range(COUNT))
+    monkeypatch.setattr(np, "cbrt", np.negative)  # A library counts only by its name.
+    assert run(range(COUNT), load)[0] == [-(number**3) for number in range(COUNT)]
 
 
 def test_it_is_followed_beside_a_value_that_differs_each_time(monkeypatch):
@@ -386,6 +469,13 @@ def test_a_file_of_format_1_is_reused_until_one_file_is_newer(run, in_format_1):
     os.utime(PATHS[CHANGED], (4e9, 4e9))
     assert run(*in_format_1)[0][CHANGED] == 200
     assert run(*in_format_1)[1] == 0
+
+
+@both
+def test_a_newer_file_is_also_found_in_a_table(run, in_format_1):
+    write(PATHS[CHANGED], 200)
+    os.utime(PATHS[CHANGED], (4e9, 4e9))
+    assert run(*ONE_FILE["polars"]())[0][CHANGED] == 200
 
 
 @both

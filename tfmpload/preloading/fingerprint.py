@@ -24,8 +24,9 @@ import numpy as np
 from tfmpload.checks import is_a
 from tfmpload.executor.functions import InFile
 from tfmpload.preloading import code
-from tfmpload.preloading.inputs import may_be_path, stamps_of
+from tfmpload.preloading.inputs import may_be_path, names_in_column, stamps_of
 from tfmpload.samples.arrays import Array
+from tfmpload.sources.arrays import ArrowRows, is_arrow_column
 from tfmpload.sources.columns import Wrapper, columns_of, is_plain
 
 _ATOMS = {type(None), bool, int, float, complex, range, type(Ellipsis)}
@@ -35,6 +36,7 @@ _DEEPEST = 40
 _LARGE_DICT = 1000  # A smaller one is more likely a configuration, or an object's attributes.
 _MOST_SETTINGS = 10_000  # Each is looked up on disk.
 _MOST_FOLDERS = 16  # Each costs a look-up for every name in an item.
+_TABLE_LIBRARIES = ("pyarrow", "polars", "datasets")
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 _LIBRARY_GENERATORS = (
     ("torch", "Generator"),
@@ -50,7 +52,7 @@ class Identity(NamedTuple):
     """
 
     digest: str
-    item_names: set[str]  # In the items of a source that is a plain list or array.
+    item_names: set[str]  # In the items of a source that is a plain list, array or table.
     held_names: set[str]  # In the tables that the code holds, and those of open HDF5 files.
     folders: list[str]  # Those that the code holds as settings.
 
@@ -73,10 +75,31 @@ def identify(source: Any, load: Any) -> Identity:
     # A shorter list of `load`'s holds settings, such as the path of a log that each run changes.
     items, loading = _Walk(), _Walk(shortest_table=len(source))
     digest = _digest(source, items, load, loading)
-    item_names = items.names if is_plain(source) else set()
+    folders = list(filter(os.path.isdir, {**loading.settings, **items.settings}))[:_MOST_FOLDERS]
+    for walk in (items, loading):
+        walk.names.update(*(names_in_column(column, folders) for column in walk.columns))
+    item_names = items.names if all(map(_gives_its_rows, columns_of(source))) else set()
     held = ((loading.names | items.names) - item_names) | items.open_files | loading.open_files
-    folders = filter(os.path.isdir, {**loading.settings, **items.settings})
-    return Identity(digest, item_names, held, list(folders)[:_MOST_FOLDERS])
+    return Identity(digest, item_names, held, folders)
+
+
+def _gives_its_rows(column: Any) -> bool:
+    """Whether each name that it holds is in an item. Code of the user's may keep one to itself."""
+    while is_a(column, "datasets", "Column"):
+        column = column.source
+    if is_a(column, "datasets", "Dataset"):
+        return bool(column.format["type"] != "custom")
+    is_table = type(column) is ArrowRows or is_a(column, "pandas.api.extensions", "ExtensionArray")
+    return is_plain(column) or is_table or bool(_compiled_columns(column))
+
+
+def _compiled_columns(value: Any) -> list[Any]:
+    """Those of a table or a column whose pickled state doesn't show its strings."""
+    if is_a(value, "datasets.table", "Table"):
+        return list(value.columns)
+    if is_a(value, "polars", "DataFrame"):
+        return list(value.get_columns())
+    return [value] if is_arrow_column(value) or is_a(value, "polars", "Series") else []
 
 
 def released_fingerprint(source: Any, load: Any) -> str:
@@ -95,6 +118,7 @@ class _Walk:
         """A table is a list, an array or a large dict that may have a row for each item."""
         self.names: set[str] = set()  # The strings in tables that may be paths.
         self.settings: dict[str, None] = {}  # The strings outside of tables, in order.
+        self.columns: list[Any] = []  # Tables too, whose strings are not among the `names`.
         self.open_files: set[str] = set()
         self._in_format_1, self._stamps = in_format_1, stamps
         self._seen: dict[int, tuple[Any, bytes]] = {}  # It holds the value, to keep its id taken.
@@ -158,6 +182,8 @@ class _Walk:
         if (parts := code.parts_of(value, self._in_format_1)) is not None:
             self._is_in_table = False
             return self._all("code", parts)
+        if type(value).__module__.startswith(_TABLE_LIBRARIES):
+            self.columns += [c for c in _compiled_columns(value) if len(c) >= self._shortest_table]
         is_record = is_item and isinstance(value, (tuple, dict))
         return self._all("object", (kind, *self._state(value)), is_record)
 

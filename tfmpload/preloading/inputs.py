@@ -11,11 +11,12 @@ import stat
 import sys
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfmpload import effects
 from tfmpload.checks import is_a
 from tfmpload.samples import draws
 from tfmpload.script import files
@@ -26,6 +27,8 @@ CACHE_ENDING = ".tfmpload-cache"
 _LONGEST_PATH = 4096
 _LONGEST_ENDING = 8
 _DEEPEST = 8
+_SAMPLED_ROWS = 32
+_ROWS_AT_ONCE = 1024
 _NUMBERS = frozenset({type(None), bool, int, float})
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
@@ -72,6 +75,22 @@ def may_be_path(text: str) -> bool:
     return ("/" in text or "." in text) and len(text) < _LONGEST_PATH and not text.endswith("/")
 
 
+def names_in_column(column: Any, folders: Sequence[str]) -> set[str]:
+    """For one of Arrow's or Polars's. It is read whole only if a few of its rows name a file."""
+
+    def names(start: int, count: int) -> Iterator[str]:
+        rows = column[start : start + count]
+        return _names_in(rows.to_pylist() if hasattr(rows, "to_pylist") else rows, 0, set())
+
+    with contextlib.suppress(Exception):  # Python has no values of its type.
+        places = range(0, len(column), len(column) // _SAMPLED_ROWS + 1)
+        sampled = (name for place in places for name in names(place, 1))
+        if any(found for name in sampled for _, found in stamps_of(name, folders)):
+            starts = range(0, len(column), _ROWS_AT_ONCE)
+            return {name for start in starts for name in names(start, _ROWS_AT_ONCE)}
+    return set()
+
+
 class Inputs(NamedTuple):
     """The stamp of each file, by its path."""
 
@@ -101,6 +120,7 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         _install_hook()
+        _watch_hdf5()
         token = _current.set((*_current.get(), self))
         recorders.add(self)
         try:
@@ -149,7 +169,11 @@ def _install_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if not recorders or event not in _EVENTS:
+    if not recorders:
+        return
+    if event == "import":  # `load` may be importing h5py.
+        _watch_hdf5()
+    if event not in _EVENTS:
         return
     # An exception would come out of the user's own call, as for an `open` of a descriptor.
     with contextlib.suppress(TypeError, ValueError, OSError):
@@ -157,6 +181,20 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if not str(sys._getframe(1).f_globals.get("__name__")).startswith(_IGNORED_CALLERS):
             is_listed = event.startswith("os.")
             note_opened(path + "/" * is_listed, event == "open" and bool(arguments[2] & _WRITES))
+
+
+def _watch_hdf5() -> None:
+    """h5py opens its files in compiled code, without an audit event."""
+    if (kind := getattr(sys.modules.get("h5py"), "File", None)) is not None:
+        effects.wrap(kind, "__init__", _open_hdf5)
+
+
+def _open_hdf5(original: Callable[..., None], file: Any, *arguments: Any, **options: Any) -> None:
+    given = dict(zip(("name", "mode"), arguments, strict=False)) | options
+    is_input = recorders and sys._getframe(2).f_globals.get("__package__") != __package__
+    if is_input and isinstance(name := given.get("name"), (str, bytes, os.PathLike)):
+        note_opened(os.fsdecode(name), given.get("mode", "r") not in ("r", "r+", "a"))
+    original(file, *arguments, **options)
 
 
 def _is_data(path: str) -> bool:
