@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from support import is_idle, wait_until
 
 import tfmpload
@@ -115,6 +116,15 @@ def test_one_changed_entry_counts_and_unchanged_data_is_sent_once(make_loader, l
     assert len(log.lines()) == 1
     change(data)
     assert values(loader) == [load(1234)] != [before]
+
+
+def test_an_object_whose_state_is_made_anew_each_time_is_sent_once(make_loader, log):
+    image = Image.new("L", (999, 99))
+    load = lambda item: image.getpixel((item, 0))  # noqa: E731
+    loader = make_loader([234], load, setup=lambda: log.add(0), batch_size=1, num_workers=1)
+    assert values(loader) == values(loader) == [0] and len(log.lines()) == 1
+    image.putpixel((234, 0), 1)
+    assert values(loader) == [1]
 
 
 def test_a_pass_over_unchanged_code_keeps_its_read_ahead(make_loader, log):

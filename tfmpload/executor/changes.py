@@ -41,9 +41,7 @@ class Watch:
         self._read, self._handles = read, handles
         self._kept: list[Any] = []  # Whatever counts by its id, so that no other object gets that.
         self._outline: bytes | None = None
-        self._bulk: list[
-            tuple[float, int, Any]
-        ] = []  # The seconds to read it, its place, its state.
+        self._bulk: list[tuple[float, int, Any]] = []  # Seconds to read it, place and state.
         self._reader: threading.Thread | None = None
         self._missed: str | None = None
         with contextlib.suppress(Exception):  # Then it counts as changed each time.
@@ -245,13 +243,13 @@ class _Outliner(_Digester):
         super().__init__(handles, kept)
 
     def persistent_id(self, value: Any) -> Any:
-        if (kind := type(value)) in ATOMS:
-            return (
-                (self._identity(value),)
-                if kind in (str, bytes) and len(value) > _MOST_BYTES
-                else None
-            )
-        if not (len(value) > _MOST_ENTRIES if kind in _CONTAINERS else _is_bulky(value)):
+        if (kind := type(value)) in (str, bytes):
+            is_bulk = len(value) > _MOST_BYTES
+        elif kind in _CONTAINERS:
+            is_bulk = len(value) > _MOST_ENTRIES
+        else:
+            is_bulk = kind not in ATOMS and _is_bulky(value)
+        if not is_bulk:
             return None
         if id(value) in self._places:
             return self._places[id(value)]
@@ -261,8 +259,9 @@ class _Outliner(_Digester):
             count = _SAMPLED_ENTRIES if value.dtype.hasobject else _SAMPLED_ELEMENTS
             sample = value.flat[np.linspace(0, value.size - 1, count).astype(np.intp)]
             return value.shape, sample.tolist() if value.dtype.hasobject else sample.tobytes()
-        if kind in (list, tuple):
-            return len(value), value[:: len(value) // _SAMPLED_ENTRIES]
+        if kind in (list, tuple, str, bytes):
+            count = _SAMPLED_ENTRIES if kind in _CONTAINERS else _SAMPLED_ELEMENTS
+            return len(value), value[:: len(value) // count]
         if kind in _CONTAINERS:
             first = itertools.islice(value.items() if kind is dict else value, _SAMPLED_ENTRIES)
             return len(value), list(first)
