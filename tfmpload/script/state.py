@@ -57,7 +57,7 @@ class Watch:
 
 def _is_ours(visit: Visit) -> bool:
     """One of tfmpload's own objects, or a container of one."""
-    module = type(visit.value).__module__
+    module = str(type(visit.value).__module__)
     if visit.holder is not None and files.is_standard(module) and not is_code(visit.value):
         return _is_ours(visit.holder)
     return module.startswith("tfmpload.")
