@@ -378,7 +378,7 @@ def test_the_trainers_libraries_are_wrapped_only_while_load_runs_there(run_scrip
 
 @pytest.mark.parametrize("part", ["load", "collate"])
 def test_values_from_outside_are_told_of_once(make_loader, caplog, part):
-    code = {"load": lambda _: time.time(), "collate": lambda _: np.full(1, time.time())}
+    code = {"load": lambda _: time.time_ns(), "collate": lambda _: np.full(1, time.time())}
     loader = make_loader(range(4000), batch_size=8, **{part: code[part]})
     list(loader), list(loader)
     assert caplog.text.count("state that tfmpload doesn't control") == 1
