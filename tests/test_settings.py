@@ -572,6 +572,26 @@ def test_a_replaced_worker_runs_the_code_and_settings_of_the_first(write, run_sc
     assert result.stdout == "{1} 1\n"
 
 
+@pytest.mark.parametrize("text", ["ONE = 1", "ONE = 22"])
+def test_workers_that_import_different_texts_by_themselves_raise(write, run_script, text):
+    write("late.py", "ONE = 1")
+    result = run_script(f"""
+        import importlib, os, pathlib, tfmpload
+        load = lambda item: importlib.import_module("LATE".lower()).ONE
+        loader, seen = tfmpload.Loader(range(50), load, batch_size=1, num_workers=1, capacity=2), []
+        try:
+            for step, batch in enumerate(loader):
+                seen += batch.tolist()
+                if step == 5:
+                    pathlib.Path("late.py").write_text("{text}")
+                    os.kill(loader.stats()["workers"][0]["pid"], 9)
+        except tfmpload.WorkerError as error:
+            print("late.py has been edited" in str(error), end=" ")
+        print(set(seen))
+    """)
+    assert result.stdout == ("{1}\n" if text == "ONE = 1" else "True {1}\n")
+
+
 @pytest.mark.parametrize("has_bytecode", [True, False])
 def test_workers_never_run_an_edit_until_a_reload(write, run_script, has_bytecode):
     write(

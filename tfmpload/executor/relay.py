@@ -14,7 +14,7 @@ from collections import deque
 from typing import Any
 
 from tfmpload.script.notices import Notices
-from tfmpload.script.reporting import Dropped, Logged, Probed, Warned
+from tfmpload.script.reporting import Dropped, Imported, Logged, Probed, Warned
 
 _MOST_BYTES = 16 << 20
 _MOST_REMEMBERED = 10_000
@@ -33,6 +33,8 @@ class Relay:
     """
 
     def __init__(self, notices: Notices) -> None:
+        self.checksums: dict[str, int] = {}  # Of the files that workers have read by themselves.
+        self.edited: str | None = None  # One of which they have read different texts.
         self._notices = notices
         self._reports: deque[bytes] = deque()
         self._nbytes = 0
@@ -86,13 +88,16 @@ class Relay:
             except Exception:  # From a handler or a filter of the script's.
                 traceback.print_exc()
 
-    def _deliver(self, report: Logged | Warned | Probed | Dropped) -> None:
+    def _deliver(self, report: Logged | Warned | Probed | Imported | Dropped) -> None:
         if isinstance(report, Logged):
             self._log(report)
         elif isinstance(report, Warned):
             self._warn(report)
         elif isinstance(report, Probed):
             self._compare(report)
+        elif isinstance(report, Imported):
+            if self.checksums.setdefault(report.path, report.checksum) != report.checksum:
+                self.edited = report.path
         else:
             self._has_dropped = True
 

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable
 
-from tfmpload.errors import Error
+from tfmpload.errors import Error, WorkerError
 from tfmpload.executor import budget
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.dispatcher import Dispatcher
@@ -50,6 +50,12 @@ class WorkerExecutor(Executor):
         if not is_ready and not self._block(buffer, work, gives_up):
             return False
         self._relay.catch_up()
+        if (edited := self._relay.edited) is not None:
+            self.close()
+            raise WorkerError(
+                f"{edited} has been edited while the workers ran, and they have imported different "
+                "texts of it. Import it in the script too: then all run the text that it has read."
+            )
         dispatcher = self._dispatcher
         if dispatcher and dispatcher.supervisor.has_tensorflow:
             self._warn_of_tensorflow()
@@ -139,6 +145,7 @@ class WorkerExecutor(Executor):
         backend = self._backend(self._packer.pack(), self._options.threads)
         if self._relay_pid != os.getpid():  # Its thread has stayed behind in a fork's parent.
             self._relay, self._relay_pid = Relay(self._packer.notices), os.getpid()
+        self._relay.checksums, self._relay.edited = {}, None
         self.shares_memory = backend.shares_memory
         self._dispatcher = dispatcher = Dispatcher(backend, self._options, self._relay, self.tally)
         budget.join(self)

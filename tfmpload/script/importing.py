@@ -9,16 +9,15 @@ import marshal
 import os
 import sys
 import threading
-import time
 import types
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from tfmpload.errors import WorkerError
-from tfmpload.script import files, syntax
-from tfmpload.script.notices import Notices
+from tfmpload.script import files, reporting, syntax
 from tfmpload.script.walk import codes_in, function_in
 
 _MOST_UNREAD_FILES = 100  # Each has to be parsed.
@@ -42,7 +41,6 @@ class Snapshot(NamedTuple):
     modules: dict[str, Source | str]  # The user's. A string says why a worker can't have one.
     unread: dict[str, Source]  # The files that only the workers will import, by their paths.
     folders: dict[str, str]  # Where the script has found each other top-level module.
-    time: float
 
 
 _known: dict[str, tuple[ModuleSpec, Source]] = {}  # By the path. A reload makes a new spec.
@@ -59,7 +57,7 @@ def snapshot(unread: dict[str, Source]) -> Snapshot:
         elif "." not in name:
             folder = os.path.dirname(origin)
             folders[name] = os.path.dirname(folder) if spec.parent == name else folder
-    return Snapshot(sources, unread, folders, time.time())
+    return Snapshot(sources, unread, folders)
 
 
 def unread_files(imports: Iterable[str], paths: list[str]) -> dict[str, Source]:
@@ -154,9 +152,8 @@ def _codes_of(members: list[Any], module: types.ModuleType, depth: int) -> Itera
 class _Importer(threading.local):
     """A worker's finder, ahead of the one for `sys.path`."""
 
-    taken = Snapshot({}, {}, {}, 0.0)
+    taken = Snapshot({}, {}, {})
     after_import: ClassVar[Callable[[list[str]], None]]
-    notices = Notices()
 
     def __init__(self) -> None:
         self.unfinished: list[str] = []  # The modules that this thread is importing.
@@ -200,14 +197,8 @@ _importer = _Importer()
 class Loader(SourceFileLoader):
     def get_code(self, name: str) -> types.CodeType | None:
         if (source := _sent(name, self.path)) is None:
-            if (
-                not files.is_installed(self.path)
-                and os.path.getmtime(self.path) > _importer.taken.time
-            ):
-                _importer.notices.say(
-                    f"{self.path} has been edited since the workers first started, and one of "
-                    "them has now imported it. Import it in the script, so that all run the same."
-                )
+            if not files.is_installed(self.path):  # The script could not foresee this import.
+                reporting.send(reporting.Imported(self.path, zlib.crc32(self.get_data(self.path))))
             return super().get_code(name)
         with contextlib.suppress(OSError):
             if source.code is None and self.get_data(self.path) == source.text:

@@ -50,6 +50,13 @@ class Probed(NamedTuple):
     digest: bytes
 
 
+class Imported(NamedTuple):
+    """A file of the user's that the worker has read from disk, as the script has not sent it."""
+
+    path: str
+    checksum: int
+
+
 class Rules(NamedTuple):
     """What the script has told `logging` and `warnings`."""
 
@@ -194,5 +201,6 @@ def mute(is_muted: bool) -> None:
     _forwarder.thread.is_muted = is_muted
 
 
-def send(report: Probed) -> None:
-    _forwarder.send(pickle.dumps(report))
+def send(report: Probed | Imported) -> None:
+    if os.getpid() == _forwarder.pid:  # And not a child that the user's code has forked.
+        _forwarder.send(pickle.dumps(report))
