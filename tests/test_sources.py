@@ -1,5 +1,6 @@
 """Data is read as it is: lists, arrays, HDF5, pandas, torch and Hugging Face datasets."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from optional import needs_torch
-from support import as_bytes, worker_processes
+from support import as_bytes, is_idle, wait_until, worker_processes
 from test_shipping import private_megabytes
 
 import tfmpload
@@ -253,3 +254,27 @@ def test_a_traceback_shows_the_file_and_line_of_a_lambda(make_loader):
         everything(make_loader, range(2), lambda i: 1 // i)
     assert f'File "{__file__}"' in caught.value.traceback
     assert "lambda i: 1 // i" in caught.value.traceback
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "memmap", "read-only memmap", "large memmap"])
+def test_a_row_that_is_rewritten_between_passes_reaches_the_next(make_loader, tmp_path, log, kind):
+    def load(row):
+        log.add(str(tfmpload.sample_info()))
+        return row[0]
+
+    shape, path = (8, 1 << (26 if kind == "large memmap" else 4)), tmp_path / "rows"
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        if kind == "hdf5":
+            rows = source = file.create_dataset("rows", data=np.zeros(shape, "u1"), chunks=True)
+        else:
+            rows = np.memmap(path, "u1", "w+", shape=shape)  # It is sparse, and takes no room.
+            source = np.memmap(path, "u1", "r", shape=shape) if "only" in kind else rows
+        loader = make_loader(source, load, batch_size=4, num_workers=1, capacity=4)
+        for value in range(3):
+            rows[1, 0] = value
+            if "only" in kind:
+                os.utime(path, (value, value))  # As writing does, sooner or later.
+            assert np.concatenate(list(loader)).tolist() == [0, value, 0, 0, 0, 0, 0, 0]
+            wait_until(lambda: is_idle(loader))
+        list(loader), list(loader)
+        assert log.lines().count("SampleInfo(index=5, epoch=4)") == 1  # The read-ahead was kept.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import threading
 import time
 import types
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.checks import is_a
-from tfmpload.executor.pickling import Pickler, mapped_file_of
+from tfmpload.executor.pickling import Pickler, mapped_file_of, reduce_hdf5
 from tfmpload.script import files
 from tfmpload.script.kinds import Kinds, is_image_iterator
 from tfmpload.script.walk import ATOMS, codes_in, is_importable, members_of, operands
@@ -31,6 +32,7 @@ _SAMPLED_ENTRIES, _SAMPLED_ELEMENTS = 16, 1021
 _ENTRIES_AT_ONCE, _BYTES_AT_ONCE = 1024, 1 << 22
 # A pass may wait so long for the bulk to be read, or for this share of the time since the last.
 _WAIT_SECONDS, _WAIT_SHARE = 0.004, 0.02
+_MOST_MAPPED_BYTES = 1 << 28  # Of a writable memmap that is compared by its content.
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 
 
@@ -131,6 +133,15 @@ class Watch:
         return digester.hash.digest()
 
 
+def hdf5_stamp(value: Any) -> dict[object, object]:
+    """The size and time of the HDF5 file that the value is a part of, if any, after a flush."""
+    if is_a(value, "h5py", "Dataset") or is_a(value, "h5py", "Group"):
+        with contextlib.suppress(ValueError):  # It can't reach a worker.
+            _, (path, *_) = reduce_hdf5(value)
+            return {("hdf5", path): _stamp(path)}
+    return {}
+
+
 def _holds_objects(value: Any) -> bool:
     return issubclass(type(value), np.ndarray) and value.dtype == object
 
@@ -198,6 +209,8 @@ class _Digester(Pickler):
             return [self._identity(value)]
         if is_a(value, "pandas.arrays", "ArrowExtensionArray"):  # Its pickle holds a new copy.
             return [value.__arrow_array__()]
+        if stamp := hdf5_stamp(value):
+            return [super().reducer_override(value), stamp]
         if is_a(value, "keras", "Layer"):  # Its pickle is an archive, with the time in it.
             return [self._identity(value), _public(value), [v.numpy() for v in value.weights]]
         return None
@@ -218,8 +231,9 @@ class _Digester(Pickler):
     def _array(self, array: Any) -> Any:
         if type(array) not in (np.ndarray, np.memmap) or array.dtype.hasobject:
             return None
-        if mapped_file_of(array) is not None:  # The workers see the file itself.
-            return None
+        if (mapped := _unread_map(array)) is not None:
+            mapped.flush()  # Only a write to a page that has been saved changes the file's time.
+            return [super().reducer_override(array), _stamp(mapped.filename)]
         rows = max(_BYTES_AT_ONCE * len(array) // max(array.nbytes, 1), 1) if array.ndim else 1
         for start in range(0, len(array) if array.ndim else 1, rows):
             block = np.ascontiguousarray(array[start : start + rows] if array.ndim else array)
@@ -229,6 +243,18 @@ class _Digester(Pickler):
     def _identity(self, value: Any) -> int:
         self._kept.append(value)
         return id(value)
+
+
+def _unread_map(array: Any) -> Any:
+    """The memmap that an array lies in, if its file's time has to stand for its content."""
+    mapped = mapped_file_of(array)
+    is_compared = mapped is None or (mapped.mode != "r" and array.nbytes <= _MOST_MAPPED_BYTES)
+    return None if is_compared else mapped
+
+
+def _stamp(file: Any) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
 
 
 def _public(value: Any) -> dict[str, Any]:
@@ -274,7 +300,7 @@ def _is_bulky(value: Any) -> bool:
         is_large = (
             value.size > _MOST_ENTRIES if value.dtype.hasobject else value.nbytes > _MOST_BYTES
         )
-        return is_large and mapped_file_of(value) is None
+        return is_large and _unread_map(value) is None
     # Compiled code, as of a tokenizer or a table, may take long to give its state.
     method = getattr(kind, "__getstate__", None)
     is_compiled = type(method) is types.MethodDescriptorType and method.__objclass__ is not object

@@ -117,7 +117,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (torch := sys.modules.get("torch")) and (reduced := _reduce_torch(value, torch)):
             return reduced
         if (h5py := sys.modules.get("h5py")) and isinstance(value, (h5py.Dataset, h5py.Group)):
-            return _reduce_hdf5(value)
+            return reduce_hdf5(value)
         if pydataset.is_keras_base(value):
             return pydataset.stand_in, ()
         if is_image_iterator(value):
@@ -222,7 +222,7 @@ def _mapped(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> Arr
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
 
 
-def _reduce_hdf5(value: Any) -> Any:
+def reduce_hdf5(value: Any) -> Any:
     if not value.id.valid:
         raise ValueError("an HDF5 file is closed. Keep it open for as long as you load from it.")
     file = value.file

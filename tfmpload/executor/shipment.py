@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tfmpload.errors import WorkerError
 from tfmpload.executor import pickling
-from tfmpload.executor.changes import Watch
+from tfmpload.executor.changes import Watch, hdf5_stamp
 from tfmpload.executor.contents import Call, Contents
 from tfmpload.executor.functions import InFile
 from tfmpload.executor.payload import Payload
@@ -64,8 +64,8 @@ class Packer:
 
     def pack(self) -> Payload:
         """For new workers. Raises a TypeError that names the part that can't be pickled."""
-        shipment, taken, _ = self._packed()
-        self._basis = {None: os.getcwd(), **_by_source(taken)}
+        shipment, taken, usage = self._packed()
+        self._basis = {None: os.getcwd(), **_by_source(taken), **_open_files(usage)}
         self._basis.update(os.environ.items())
         return shipment
 
@@ -74,7 +74,7 @@ class Packer:
         shipment, taken, usage = self._packed()
         sources = _by_source(taken)
         self._basis = {**sources, **self._basis}
-        now = {**_environment(usage), **sources}
+        now = {**_environment(usage), **sources, **_open_files(usage)}
         return shipment if all(self._basis.get(key) == now[key] for key in now) else None
 
     def _packed(self) -> tuple[Payload, Snapshot, Usage]:
@@ -134,6 +134,11 @@ def _environment(usage: Usage) -> dict[object, object]:
     names = sorted(name for name in usage.used.names if name.isidentifier())
     variables = dict(os.environ)
     return {None: os.getcwd(), **{name: variables.get(name) for name in names}}
+
+
+def _open_files(usage: Usage) -> dict[object, object]:
+    """HDF5 keeps what a process has read of a file, even if that process opens it again."""
+    return {key: at for visit in usage.reach.visits for key, at in hdf5_stamp(visit.value).items()}
 
 
 def _by_source(taken: Snapshot) -> dict[object, object]:

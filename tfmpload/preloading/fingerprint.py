@@ -182,7 +182,7 @@ class _Walk:
         if (parts := code.parts_of(value, self._in_format_1)) is not None:
             self._is_in_table = False
             return self._all("code", parts)
-        if type(value).__module__.startswith(_TABLE_LIBRARIES):
+        if str(kind.__module__).startswith(_TABLE_LIBRARIES):
             self.columns += [c for c in _compiled_columns(value) if len(c) >= self._shortest_table]
         is_record = is_item and isinstance(value, (tuple, dict))
         return self._all("object", (kind, *self._state(value)), is_record)
