@@ -17,8 +17,10 @@ from tfmpload.batching.probe import Prober
 from tfmpload.batching.request import Loaded, Request
 from tfmpload.executor.functions import is_async, set_up
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
+from tfmpload.samples.draws import has_several_threads
 from tfmpload.script.generators import Generators
 from tfmpload.script.turns import in_one_turn
+from tfmpload.sources.columns import is_plain
 from tfmpload.sources.guard import guarded
 
 _LOADING = ("source", "load", "collate")
@@ -46,8 +48,10 @@ class BatchJob:
         source, load, collate = options.source, parts.get("load"), parts.get("collate")
         if load is not None or collate is not None:
             source = guarded(source, self.generators.key_types)
-        if collate is not None and is_async(options.load) and not is_async(options.collate):
-            collate = functools.partial(in_one_turn, collate)
+        if is_async(options.load) and has_several_threads():
+            self.generators.are_drawn_only_in_turns = is_plain(options.source) and not options.reads
+            if collate is not None and not is_async(options.collate):
+                collate = functools.partial(in_one_turn, collate)
         load, combine = (None, load) if options.load_batches else (load, collate)
         self._attempts = Attempts(source, load, combine, self.policy, self.generators)
         self._prepare(parts)

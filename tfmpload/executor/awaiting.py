@@ -36,12 +36,17 @@ def on_loop(function: Callable[..., Any], *arguments: Any) -> Any:
     outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     turns = sample and Turns(sample)
 
+    def end_turns() -> None:
+        if turns is not None:
+            turns.is_over = True
+
     async def call() -> None:
         try:
             result = function(*arguments)
             outcomes.put((await result if asyncio.iscoroutine(result) else result, None))
         except BaseException as error:  # Even a SystemExit is the sample's, and not the loop's.
             outcomes.put((None, error))
+        end_turns()
 
     def begin() -> None:
         draws.give_to_task(sample)
@@ -53,8 +58,7 @@ def on_loop(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         result, error = wait_for_item(outcomes)
     finally:
-        if turns is not None:
-            turns.is_over = True
+        end_turns()  # Ctrl-C leaves the call running.
     if error is None:
         return result
     try:

@@ -108,7 +108,14 @@ class Draws:
         self._masks = divmod(derive_key(seed, purpose, "globals"), 1 << 32)
 
     def entering(
-        self, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int, owner: Owner
+        self,
+        first: int,
+        rows: Sequence[int],
+        indices: Sequence[Any],
+        epoch: int,
+        owner: Owner,
+        *,
+        seeds: bool = True,
     ) -> Iterator[tuple[int, Any]]:
         """Yields each row and its index, having entered the sample of number `first + row`.
 
@@ -118,7 +125,8 @@ class Draws:
         for row, index in zip(rows, indices, strict=True):
             number = index[DRAW] if type(index) is tuple else first + row
             thread["sample"] = process.only_sample = (self, number, index, epoch, owner, [])
-            seed(number, owner)
+            if seeds:
+                seed(number, owner)
             yield row, index
 
     def seed(self, number: int, owner: Owner) -> None:

@@ -73,17 +73,17 @@ def global_twister() -> Twister:
 def saved_numpy() -> Callable[[], None]:
     """A function that sets NumPy's global generator to what it is now."""
     generator, twister = get_bit_generator(), global_twister()
-    state: Any = np.random.get_state(False)
-    # Copying the bytes back takes a small part of the time of `set_state`.
-    is_plain = generator is twister.lies_in and not state["has_gauss"]
-    data = bytes(twister.memory) if is_plain else None
+    data = bytes(twister.memory)
+    # `get_state` is slow, and adds only a normal draw that may be left over from the last pair.
+    is_fresh = generator is twister.lies_in and not any(data[4 * _WORDS :])
+    state = None if is_fresh else np.random.get_state(False)
 
     def restore() -> None:
         set_bit_generator(generator)
-        if data is None:
-            np.random.set_state(state)
-        else:
+        if state is None:
             twister.memory[:] = data
+        else:
+            np.random.set_state(state)
 
     return restore
 

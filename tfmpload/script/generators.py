@@ -52,6 +52,7 @@ class Generators:
         self, roots: Mapping[str, Any], is_wanted: Callable[[Any], bool] = lambda _: True
     ) -> None:
         self.seeders: list[Seeder] = []  # For `Draws.entering`.
+        self.are_drawn_only_in_turns = False  # Those seed them, so `entering` needn't.
         self.modules_seen = -1
         self.key_types: set[type] = set()
         self._roots, self._is_wanted = roots, is_wanted
@@ -72,6 +73,8 @@ class Generators:
         """Yields each row and its index, with all generators seeded for sample `first + row`."""
         if not is_worker():
             unseeded.take_over()
+        if self.are_drawn_only_in_turns:
+            return draws.entering(first, rows, indices, epoch, self, seeds=False)
         entered = draws.entering(first, rows, indices, epoch, self)
         return turns.watched(entered, self) if has_several_threads() else entered
 

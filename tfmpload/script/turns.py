@@ -90,12 +90,12 @@ class Turns:
             try:
                 return step(*arguments)
             finally:
-                self._is_running, self._restore = False, owner.saved()
+                self._is_running, self._restore = False, None if self.is_over else owner.saved()
                 _shared.note(owner)
 
 
 def in_one_turn(function: Callable[..., T], *arguments: Any) -> T:
     """For a plain function that runs beside the calls of an `async` one."""
-    if (sample := current_sample()) is None or not has_several_threads():
-        return function(*arguments)
+    sample = current_sample()
+    assert sample is not None
     return Turns(sample).take(function, *arguments)
