@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import itertools
 import os
 import random
@@ -57,7 +58,8 @@ def rate_of(model):
 
 
 def said(caplog):
-    return [each.getMessage() for each in caplog.records if each.name == "tfmpload"]
+    lines = [each.getMessage() for each in caplog.records if each.name == "tfmpload"]
+    return [line for line in lines if "Ctrl-C again" not in line]  # That follows a slow step.
 
 
 def files(folder):
@@ -296,7 +298,34 @@ def test_more_epochs_take_another_model_only_on_request(tmp_path, is_stopped):
     assert bits(fit(build(activation="relu"), tmp_path)) == bits(model)
 
 
-def test_caches_clocks_and_folders_of_the_loading_code_make_no_other_run(tmp_path):
+def test_of_a_config_only_what_the_training_uses_makes_another_run(tmp_path):
+    def job(folder, name="first", **changes):
+        @dataclasses.dataclass
+        class Config:
+            run: str = name
+            began: float = time.time()
+            ticks: float = time.perf_counter()
+            gain: float = 1.0
+            scale: float = 1.0
+
+        class Gain(keras.layers.Layer):
+            def call(self, x):
+                return x * config.gain
+
+        def load(index):
+            assert config.began <= time.time() and config.ticks <= time.perf_counter()
+            return X[index] * config.scale, Y[index]
+
+        config = Config(**changes)
+        return bits(fit(build(middle=[Gain()]), folder, dataset=data(range(4), load), epochs=1))
+
+    assert job(tmp_path) == job(tmp_path, "second")
+    for part, change in [("model's code", {"gain": 2.0}), ("loading code", {"scale": 2.0})]:
+        with pytest.raises(StatusError, match=f"in its {part}\\."):
+            job(tmp_path, **change)
+
+
+def test_caches_clocks_folders_and_orders_of_the_loading_code_make_no_other_run(tmp_path):
     class Source:
         def __init__(self, number):
             self.folder, self.cache = str(tmp_path / str(number)), np.full((12, 4), number, "f")
@@ -311,9 +340,10 @@ def test_caches_clocks_and_folders_of_the_loading_code_make_no_other_run(tmp_pat
 
     def job(number):
         source = Source(number)
+        source.steps = dict([("a", lambda x: +x), ("b", lambda x: -x)][:: number * 2 - 3])
 
         def load(index):
-            source.cache[index] = X[source[index]]
+            source.cache[index] = source.steps["a"](X[source[index]])
             return source.cache[index], Y[index]
 
         return bits(fit(build(), tmp_path, dataset=data(range(12), load), epochs=1))
@@ -524,7 +554,11 @@ def test_state_that_no_checkpoint_can_hold_is_named_once(tmp_path, caplog):
 def test_log_lines_and_the_loader_count_epochs_alike(tmp_path, caplog):
     interrupted(lambda *given: fit(build(), *given), tmp_path, 4)
     training, places = data(), []
-    look = At(1, lambda: places.append((training.loader.epoch, training.loader.batch_idx)))
+    look = At(
+        1,
+        lambda: places.append((training.loader.epoch, training.loader.batch_idx)),
+        "on_epoch_begin",
+    )
     fit(build(), tmp_path, look, dataset=training)
     assert "epoch {}, after {} of its steps".format(*places[0]) in caplog.text
 

@@ -13,17 +13,19 @@ import functools
 import hashlib
 import itertools
 import sys
+import time
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import psutil
 
 from tfmpload.executor.functions import InFile
 from tfmpload.keras import backends, internals
-from tfmpload.keras.checkpoint.reached import SET_BY_FIT, Reached
+from tfmpload.keras.checkpoint.reached import KERAS_OWN, SET_BY_FIT, Reached
 from tfmpload.loader import Loader, port_of
 from tfmpload.script import files
 from tfmpload.script.walk import LONG, Entries, Reach, Visit, attributes_of, codes_in, operands
@@ -41,6 +43,9 @@ _NOT_SETTINGS = {"name", "module", "registered_name", "shared_object_id", "build
 _NOT_SETTINGS |= {"inbound_nodes", "input_layers", "output_layers", "params"}
 _DEEPEST = 8
 _MUTATORS = {"append", "extend", "insert", "pop", "clear"}
+# They mention all of an object's attributes, and run neither in a step nor in a load.
+_NOT_IN_TRAINING = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__"}
+_NOT_IN_TRAINING |= {"__setattr__", "__delattr__", "__getstate__", "__setstate__", "get_config"}
 _PLATEAU = ("monitor", "factor", "patience", "min_delta", "cooldown", "min_lr")
 
 
@@ -54,7 +59,7 @@ def recipe_of(
     maps = {f"map {n}": each for n, (each, _) in enumerate(internals.map_functions(fit.data))}
     parts = {
         MODEL: _layers(model),
-        "model's code": [_function(each) for each in values if _is_own_function(each)],
+        "model's code": _model_code(reached.reach),
         "loss": _settings([getattr(model, "loss", None), fit.class_weight]),
         "optimizer": [optimizers, [_settings(group | {"lr": 0}) for group in groups]],
         "learning rate": list(rates.values()),
@@ -137,6 +142,8 @@ def _config(value: Any) -> Any:
 
 def _settings(value: Any, depth: int = 0) -> object:
     """The numbers and words in a value."""
+    if type(value) is float and _is_clock(value):
+        return "clock"
     if isinstance(value, (np.generic, bool, int, float, type(None))):
         return repr(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, str):
@@ -145,14 +152,22 @@ def _settings(value: Any, depth: int = 0) -> object:
         return value.__name__
     if depth < _DEEPEST and isinstance(value, (dict, list, tuple)) and len(value) <= LONG:
         pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        return [
+        return _unordered(
             (_settings(key), _settings(own, depth + 1))
             for key, own in pairs
             if key not in _NOT_SETTINGS
-        ]
+        )
     if depth < _DEEPEST and _is_of_keras(value):
         return type(value).__name__, _settings(_config(value), depth + 1)
     return type(value).__name__
+
+
+def _is_clock(value: float) -> bool:
+    """Whether it is a time at which this process has been running, to many digits."""
+    if value < 1 or len(repr(value)) < 10:
+        return False
+    age = time.time() - psutil.Process().create_time() + 1
+    return any(0 <= now() - value <= age for now in (time.time, time.monotonic, time.perf_counter))
 
 
 def _is_of_keras(value: Any) -> bool:
@@ -178,42 +193,62 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, (np.generic, bool, int, float, str, type(None)))
 
 
+def _model_code(reach: Reach) -> list[object]:
+    """Its arrays are left out, because they may be weights that were drawn without a seed."""
+    names = {name for name in _names(reach)[0] if not KERAS_OWN.fullmatch(name)}
+    return _unordered(_own_part(visit, names) for visit in reach.visits)
+
+
 def _code(roots: Mapping[str, Any]) -> list[object]:
     """The user's functions that the roots reach, and the settings and tables that those use."""
     reach = Reach(roots, _entries_of)
-    codes = [code for code in _codes(reach) if code.co_name != "__init__"]
-    changing = _changed_by(codes)
-    words = (each for code in codes for each in (*code.co_names, *code.co_consts))
-    names = {each for each in words if type(each) is str} - changing
+    names, changing = _names(reach)
     found: list[object] = [_file(each) for each in roots.values() if isinstance(each, InFile)]
     found += [_public(each, None) for each in roots.values() if _is_ours(each)]
     for visit in reach.visits:
-        value, holder = visit.value, visit.holder
-        is_own = files.is_own(str(type(value).__module__))
-        if _is_own_function(value):
-            found.append(_function(value))
+        if isinstance(value := visit.value, keras.Layer):
+            found.append(_layers(value))
+        elif (own := _own_part(visit, names)) is not None:
+            found.append(own)
         elif isinstance(value, types.FunctionType):
             found.append(value.__qualname__)
-        elif isinstance(value, keras.Layer):
-            found.append(_layers(value))
-        elif isinstance(value, (type, types.ModuleType)):
-            if files.is_own(str(value.__module__ if isinstance(value, type) else value.__name__)):
-                found.append(_public(value, names))
-        elif isinstance(value, (dict, tuple)) and holder and callable(holder.value):
-            found.append(_entries(value, names, is_whole=type(holder.value) is functools.partial))
-        elif isinstance(value, dict):
-            found.append(_entries(value, names, is_whole=False))
-        elif is_own or isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
-            found.append(_public(value, names))
         elif _is_table(visit):
             found += [content_digest(value)] * (visit.path.rpartition(".")[2] not in changing)
         elif callable(value) and not _is_ours(value):  # Such as a library's transform.
             found.append((type(value).__name__, _public(value, None)))
-    return [each for each in found if each]
+    return _unordered(found)
+
+
+def _unordered(parts: Iterable[object]) -> list[object]:
+    """A dict that was filled from a set has another order in each process."""
+    return sorted(filter(None, parts), key=ascii)
+
+
+def _own_part(visit: Visit, names: set[str]) -> object:
+    """For the user's functions, objects and configs: what of them is used. Otherwise None."""
+    value, holder = visit.value, visit.holder and visit.holder.value
+    if _is_own_function(value):
+        return [] if value.__name__ in _NOT_IN_TRAINING else _function(value)
+    if isinstance(value, (type, types.ModuleType)):
+        module = value.__module__ if isinstance(value, type) else value.__name__
+        return _public(value, names) if files.is_own(str(module)) else []
+    if isinstance(value, dict) or (isinstance(value, tuple) and callable(holder)):
+        return _entries(value, names, is_whole=type(holder) is functools.partial)
+    is_namespace = isinstance(value, (types.SimpleNamespace, argparse.Namespace))
+    is_own = is_namespace or files.is_own(str(type(value).__module__))
+    return _public(value, names) if is_own else None
+
+
+def _names(reach: Reach) -> tuple[set[str], set[str]]:
+    """Those that the user's code only reads, and those that it changes."""
+    changing = _changed_by(codes := _codes(reach))
+    words = (each for code in codes for each in (*code.co_names, *code.co_consts))
+    return {each for each in words if type(each) is str} - changing, changing
 
 
 def _codes(reach: Reach) -> list[types.CodeType]:
-    functions = (visit.value for visit in reach.visits if _is_own_function(visit.value))
+    own = (visit.value for visit in reach.visits if _is_own_function(visit.value))
+    functions = (each for each in own if each.__name__ not in _NOT_IN_TRAINING)
     return [code for function in functions for code in codes_in(function.__code__)]
 
 
@@ -245,7 +280,7 @@ def _entries(container: Any, names: set[str], *, is_whole: bool) -> object:
     pairs = container.items() if isinstance(container, dict) else enumerate(container)
     wanted = (pair for pair in pairs if is_whole or pair[0] in names)
     small = wanted if len(container) <= LONG else ()
-    return [(_settings(key), _settings(own)) for key, own in small if _is_constant(own)]
+    return _unordered((_settings(key), _settings(own)) for key, own in small if _is_constant(own))
 
 
 def _entries_of(value: Any) -> Entries | None:
