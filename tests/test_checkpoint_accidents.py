@@ -551,6 +551,16 @@ def test_state_that_no_checkpoint_can_hold_is_named_once(tmp_path, caplog):
     assert "changed Collector 1.things, which a checkpoint can't hold" in line
 
 
+def test_a_callback_may_hold_a_memory_map_and_an_object_without_a_module(tmp_path):
+    def job(*given):
+        holder = WarmUp()
+        holder.rows = np.memmap(tmp_path / "rows", "f", "w+", shape=1 << 20)
+        holder.compiled = type("Compiled", (), {"__module__": property()})()  # As Numba has them.
+        return fit(build(), *given, holder)
+
+    assert resumes_exactly(job, tmp_path)
+
+
 def test_log_lines_and_the_loader_count_epochs_alike(tmp_path, caplog):
     interrupted(lambda *given: fit(build(), *given), tmp_path, 4)
     training, places = data(), []

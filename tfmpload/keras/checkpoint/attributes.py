@@ -232,7 +232,7 @@ class _Found:
         elif isinstance(value, types.FunctionType):
             if files.is_own(value.__globals__.get("__name__", "")):
                 self._add_function(root, path, value)
-        elif type(value).__module__.partition(".")[0] in ("keras", "tensorflow") and (
+        elif str(type(value).__module__).partition(".")[0] in ("keras", "tensorflow") and (
             self._kinds.of(value)
         ):
             pass  # Its state is a variable.

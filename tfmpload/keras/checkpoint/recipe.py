@@ -267,7 +267,9 @@ def _changed_by(codes: list[types.CodeType]) -> set[str]:
 def _is_table(visit: Visit) -> bool:
     """An array or a list that the user's code holds, such as the rows of a fold."""
     holder, kind = visit.holder and visit.holder.value, type(visit.value)
-    is_own = holder is None or _is_own_function(holder) or files.is_own(type(holder).__module__)
+    is_own = (
+        holder is None or _is_own_function(holder) or files.is_own(str(type(holder).__module__))
+    )
     is_in_source = visit.path.partition(".")[0] == "source"  # The status checks that.
     is_list = (
         hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not callable(visit.value)

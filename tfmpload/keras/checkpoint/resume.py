@@ -11,8 +11,8 @@ from tfmpload.keras import backends, internals
 from tfmpload.keras.checkpoint import csv_logs, finite, recipe, training_state
 from tfmpload.keras.checkpoint.archive import State
 from tfmpload.keras.checkpoint.attributes import Attributes
-from tfmpload.keras.checkpoint.course import Course
 from tfmpload.keras.checkpoint.folders import Folder
+from tfmpload.keras.checkpoint.positions import LoaderPositions
 from tfmpload.keras.checkpoint.rates import Rates
 from tfmpload.keras.checkpoint.reached import Reached
 from tfmpload.loader import Loader, port_of
@@ -25,7 +25,7 @@ _NEW_DATA = (
 )
 
 
-class Progress(NamedTuple):
+class FitProgress(NamedTuple):
     epoch: int  # Keras's.
     step: int = 0  # So many of that epoch are trained.
     total_steps: int = 0
@@ -55,9 +55,9 @@ class Resumer:
     """For one call of `fit`, once the other callbacks have begun."""
 
     def __init__(
-        self, fit: internals.Fit, course: Course, loaders: list[Loader], folder: Folder
+        self, fit: internals.Fit, positions: LoaderPositions, loaders: list[Loader], folder: Folder
     ) -> None:
-        self._fit, self._course, self._loaders, self._folder = fit, course, loaders, folder
+        self._fit, self._positions, self._loaders, self._folder = fit, positions, loaders, folder
         reached = training_state.reached_by(fit.model)
         self._attributes = Attributes(fit.callbacks, reached)
         self._rates = Rates(reached)
@@ -76,7 +76,7 @@ class Resumer:
         self._unfinished: State | None = None  # The checkpoint, if it is from within an epoch.
         self._new_rates: set[str] = set()  # Those for which the checkpoint's don't count.
 
-    def begin(self, found: tuple[str, State] | None, *, allow_new_data: bool) -> Progress:
+    def begin(self, found: tuple[str, State] | None, *, allow_new_data: bool) -> FitProgress:
         """A checkpoint that doesn't fit raises, and changes nothing."""
         if found:
             progress = self._resume(*found, allow_new_data=allow_new_data)
@@ -109,14 +109,14 @@ class Resumer:
         if not internals.is_state_detached(self._fit.model):
             self._own.rates = self._rates.read()
 
-    def read(self, progress: Progress) -> State:
+    def read(self, progress: FitProgress) -> State:
         reached, callbacks = self._reached(), self._fit.callbacks
         state = {
             **progress._asdict(),
             "stopped": bool(self._fit.model.stop_training),
             "first_rates": self._own.script_rates,
             "recipes": self._recipes,
-            "loaders": self._course.read(),
+            "loaders": self._positions.read(),
             "callbacks": training_state.read_callbacks(callbacks),
             "csv": csv_logs.read(callbacks),
             "attributes": self._attributes.read(reached),
@@ -124,10 +124,10 @@ class Resumer:
         }
         return state if self._never_finite is None else state | {"never_finite": self._never_finite}
 
-    def remember(self, progress: Progress) -> None:
-        self._own.unsaved = {"progress": progress, "loaders": self._course.read()}
+    def remember(self, progress: FitProgress) -> None:
+        self._own.unsaved = {"progress": progress, "loaders": self._positions.read()}
 
-    def end(self, progress: Progress, latest: str | None) -> None:
+    def end(self, progress: FitProgress, latest: str | None) -> None:
         self.note_rates()
         if progress.epoch >= self._fit.epochs or not progress.step:
             self._own.epochs = self._fit.epochs
@@ -138,23 +138,23 @@ class Resumer:
         internals.attach_state(self._fit.model)
         return training_state.reached_by(self._fit.model)
 
-    def _go_on_without_checkpoint(self) -> Progress:
+    def _go_on_without_checkpoint(self) -> FitProgress:
         """The model has the steps of a `fit` that broke off, so they must not be trained again."""
         unsaved = self._last and self._last.unsaved
         if not unsaved or unsaved["progress"].epoch < self._fit.initial_epoch:
-            return Progress(self._fit.initial_epoch)
-        progress: Progress = unsaved["progress"]
-        self._course.assign(unsaved["loaders"], allow_new_data=True)
-        self._course.resume()
+            return FitProgress(self._fit.initial_epoch)
+        progress: FitProgress = unsaved["progress"]
+        self._positions.assign(unsaved["loaders"], allow_new_data=True)
+        self._positions.resume()
         self._fit.begin_at(progress.epoch)
         logger.warning("Going on where the last fit broke off: %s.", str(progress))
         return progress
 
-    def _resume(self, name: str, state: State, *, allow_new_data: bool) -> Progress:
+    def _resume(self, name: str, state: State, *, allow_new_data: bool) -> FitProgress:
         fit, place = self._fit, f"{self._folder}/{name}"
-        progress = Progress(*(state[field] for field in Progress._fields))
+        progress = FitProgress(*(state[field] for field in FitProgress._fields))
         if progress.epoch < fit.initial_epoch:
-            progress = Progress(fit.initial_epoch, total_steps=progress.total_steps)
+            progress = FitProgress(fit.initial_epoch, total_steps=progress.total_steps)
         has_stopped = training_state.has_stopped_early(fit.callbacks, state["callbacks"])
         trains = not has_stopped and progress.epoch < fit.epochs
         self._refuse_repeated_call(progress, trains=trains)
@@ -172,7 +172,7 @@ class Resumer:
             training_state.assign_callbacks(fit.callbacks, state["callbacks"])
             self._attributes.keep_saving(state.get("attributes", {}))
         else:
-            self._course.resume()
+            self._positions.resume()
             self._assign(state, rates := self._script_rates(state, progress, trains=trains))
             self._new_rates = set(self._own.rates if recipe.SCHEDULE in changes else rates)
         self._unfinished = state if progress.step else None
@@ -194,7 +194,7 @@ class Resumer:
             logger.warning("%s", text)
         return progress
 
-    def _refuse_repeated_call(self, progress: Progress, *, trains: bool) -> None:
+    def _refuse_repeated_call(self, progress: FitProgress, *, trains: bool) -> None:
         fit, before = self._fit, self._last and self._last.epochs
         if not trains and before and fit.initial_epoch < fit.epochs <= before:
             raise Error(
@@ -208,15 +208,15 @@ class Resumer:
         self, place: str, state: State, *, trains: bool, allow_new_data: bool
     ) -> tuple[bool, list[str]]:
         """Moves the loaders. Gives whether one begins anew, and what the script has changed."""
-        before, way_out = self._course.read(), _NEW_DATA
+        before, way_out = self._positions.read(), _NEW_DATA
         try:
-            is_anew = self._course.assign(state["loaders"], allow_new_data=allow_new_data)
+            is_anew = self._positions.assign(state["loaders"], allow_new_data=allow_new_data)
             way_out = _NEW_DIRECTORY
             training_state.prepare_model(self._fit.model, state, self._look_at_a_batch)
             self._attributes.check(state.get("attributes", {}), self._reached())
             return is_anew, self._changes(state, trains=trains, allow_new_data=allow_new_data)
         except StatusError as error:
-            self._course.assign(before)
+            self._positions.assign(before)
             cause = str(error).partition(" To keep the weights")[0]  # That way is for set_status.
             text = f"Can't resume from {place}. {cause} Nothing was deleted. {way_out}"
             raise StatusError(text) from None
@@ -242,10 +242,12 @@ class Resumer:
 
     def _look_at_a_batch(self) -> Any:
         batch = backends.current().first_batch(self._fit)
-        self._course.undo_look()
+        self._positions.undo_look()
         return batch
 
-    def _script_rates(self, state: State, progress: Progress, *, trains: bool) -> dict[str, float]:
+    def _script_rates(
+        self, state: State, progress: FitProgress, *, trains: bool
+    ) -> dict[str, float]:
         """The rates for which the script's values count, and not the checkpoint's."""
         own, last = self._own, self._last
         if (progress.epoch, progress.step) > (self._fit.epochs, 0):

@@ -14,9 +14,9 @@ from tfmpload.errors import Error
 from tfmpload.keras import backends, internals, random_ops
 from tfmpload.keras.checkpoint import csv_logs
 from tfmpload.keras.checkpoint.archive import State
-from tfmpload.keras.checkpoint.course import Course
 from tfmpload.keras.checkpoint.folders import Folder
-from tfmpload.keras.checkpoint.resume import Progress, Resumer
+from tfmpload.keras.checkpoint.positions import LoaderPositions
+from tfmpload.keras.checkpoint.resume import FitProgress, Resumer
 from tfmpload.keras.checkpoint.saver import Saver
 from tfmpload.keras.checkpoint.signals import HeldSignals
 from tfmpload.keras.checkpoint.store import Store
@@ -43,11 +43,11 @@ class Run(keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, settings: Settings, fit: internals.Fit) -> None:
         super().__init__()
         self._settings, self._fit, self._backend = settings, fit, backends.current()
-        self._course = Course(fit, settings.loaders)
+        self._positions = LoaderPositions(fit, settings.loaders)
         self._port = port_of(settings.loaders[0])
         validation = origin(fit.validation_data)
         self._validation_rows = port_of(validation.loader).batch_size if validation else 0
-        self._progress = Progress(fit.initial_epoch)
+        self._progress = FitProgress(fit.initial_epoch)
         self._steps_begun = self._steps_ended = 0
         self._is_filtered = self._was_cut_short = False
         self._saved_at = time.monotonic()
@@ -62,7 +62,7 @@ class Run(keras.callbacks.Callback):  # type: ignore[misc]
         store = Store(copy.copy(settings.folder), settings.keep)  # The lock is this call's own.
         self._saver = saver = Saver(store, fit.is_running)
         try:
-            self._resumer = Resumer(fit, self._course, settings.loaders, settings.folder)
+            self._resumer = Resumer(fit, self._positions, settings.loaders, settings.folder)
             found = store.newest()
             saver.latest = found and found[0]
             self._progress = self._resumer.begin(found, allow_new_data=settings.allow_new_data)
@@ -89,8 +89,8 @@ class Run(keras.callbacks.Callback):  # type: ignore[misc]
         if self._steps_ended > self._steps_begun or not self._fit.is_on_its_thread:
             raise internals.changed("runs steps that the callback doesn't see")
         before = self._progress.total_steps
-        total = before + self._course.count_execution()
-        self._progress = Progress(self._progress.epoch, batch + 1, total, dict(logs or {}))
+        total = before + self._positions.count_execution()
+        self._progress = FitProgress(self._progress.epoch, batch + 1, total, dict(logs or {}))
         if self._steps_ended == 1:
             self._resumer.after_first_step()
         self._resumer.note_rates()
@@ -118,7 +118,7 @@ class Run(keras.callbacks.Callback):  # type: ignore[misc]
         self._before_validation = None
         self._resumer.note_rates()
         if not self._was_cut_short:
-            self._progress = Progress(epoch + 1, total_steps=self._progress.total_steps)
+            self._progress = FitProgress(epoch + 1, total_steps=self._progress.total_steps)
             self._save(self._state)
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -128,11 +128,11 @@ class Run(keras.callbacks.Callback):  # type: ignore[misc]
         self._signals.release()
 
     def _steps(self, steps: internals.Steps) -> internals.Steps:
-        first, self._is_filtered = self._course.begin_epoch(self._progress.step), True
+        first, self._is_filtered = self._positions.begin_epoch(self._progress.step), True
         self._resumer.begin_steps()
         old_logs = self._progress.logs
         for step in steps:
-            if not self._course.left:
+            if not self._positions.left:
                 break
             if step[0] >= first:
                 old_logs = None
@@ -165,7 +165,7 @@ class Run(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _end(self) -> None:
         self._fit.begin_at(None)
-        self._course.end()
+        self._positions.end()
         try:
             self._saver.wait()
         finally:

@@ -200,4 +200,4 @@ def _name(value: Any, kinds: tuple[type, ...]) -> str:
 
 
 def _is_own(value: Any) -> bool:
-    return files.is_own(type(value).__module__)
+    return files.is_own(str(type(value).__module__))

@@ -14,7 +14,7 @@ from tfmpload.status import Place, Status
 from tfmpload.tf.origin import origin
 
 
-class Course:
+class LoaderPositions:
     """A pass is what one tf.data iterator gives: as many epochs of the loader as it repeats."""
 
     def __init__(self, fit: internals.Fit, loaders: list[Loader]) -> None:
