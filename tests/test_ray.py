@@ -368,6 +368,30 @@ class TestLocalCluster:
         assert b"sent_helper.SIZE" in data
         assert b"made-up-text" not in data and tracker.AT_RUN_TIME.encode() not in data
 
+    def test_a_librarys_key_is_sent_only_if_the_code_reaches_that(self, run_script, tmp_path):
+        ray.shutdown()
+        (folder := tmp_path / "site-packages").mkdir()
+        (folder / "service.py").write_text("key = None")
+        (folder / "client.py").write_text("import service\nsize = lambda: len(service.key)")
+        (folder / "lazy.py").write_text("def size():\n import service\n return len(service.key)")
+        result = run_script("""
+            import os, sys, ray, tfmpload
+            sys.path.append(os.path.abspath("site-packages"))
+            import client, lazy, service
+            service.key = "made-up-" + "key"
+            put = ray.put
+            ray.put = lambda value: sent.append(value) or put(value)
+            for load in (abs, lambda i: client.size(), lambda i: lazy.size()):
+                sent = []
+                with tfmpload.Loader([0], load, batch_size=1, num_workers=1, backend="ray") as own:
+                    try:
+                        outcome = own.get_batch()[0]
+                    except tfmpload.Error as error:
+                        outcome = "refused" * ("has set service.key" in str(error))
+                print(outcome, service.key.encode() in ray.cloudpickle.dumps(sent))
+        """)
+        assert result.stdout.splitlines() == ["0 False", "11 True", "refused False"]
+
     def test_shutdown_under_a_loader_is_an_error_and_starts_no_new_cluster(self, make_loader):
         options = {"batch_size": 2, "capacity": 1, "num_workers": 1}
         loader = make_loader(range(8), noisy, backend="ray", **options).start()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tfmpload.executor import pickling
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Job
-from tfmpload.script import files, values
+from tfmpload.script import files, libraries, values
 from tfmpload.script.settling import Link
 from tfmpload.script.usage import Usage
 from tfmpload.script.values import Address, Setting, Shipped
@@ -63,6 +63,16 @@ class Contents:
             is_new = name not in self._usage.reach.modules and name != "__main__"
             if is_new and name in sys.modules and files.is_own(name):
                 self._add(self._usage.values_of(name))
+
+    def keep_secrets_outside(self, packages: set[str]) -> None:
+        """A worker that imports another package after all then says what it lacks."""
+        kept = Shipped(
+            "it stays here, as the code did not seem to use its package", None, False, None
+        )
+        for place, (address, *_) in enumerate(self.settings):
+            is_outside = address.module.partition(".")[0] not in packages
+            if is_outside and libraries.may_be_secret(address.get()):
+                self.settings[place] = Setting(address, kept, is_used=True)
 
     def pickled(self, job: Job) -> Payload:
         """Raises a TypeError that names the part that can't be pickled."""

@@ -91,12 +91,15 @@ class Packer:
         for name in sorted(needed):
             if isinstance(reason := taken.modules.get(name), str):
                 raise WorkerError(reason)
+        packages = None
         if self._is_remote and usage.used.names.isdisjoint(_IMPORT_BY_STRING):
             held_back = {name: _HELD_BACK.format(name) for name in taken.modules.keys() - needed}
             sent = taken._replace(modules={**taken.modules, **held_back})
+            packages = libraries.packages_behind([*needed, *usage.reach.libraries])
+            contents.keep_secrets_outside(packages)
         else:
             contents.add_values_of(taken.modules.keys() - needed)
-        switches = libraries.switches(usage.reach)
+        switches = libraries.switches(usage.reach, packages)
         surroundings = _Surroundings(list(sys.argv), sent, switches, reporting.rules())
         shipment = Payload.of(
             Call(_unpack, (surroundings, Payload.of((contents.settings, pickled))))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import pickle
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -129,14 +130,42 @@ class Switches(NamedTuple):
     options: dict[str, dict[Any, bytes]]
 
 
-def switches(reach: Reach) -> Switches:
-    """In the script. Only a worker can tell which of them differ from a fresh import."""
+def switches(reach: Reach, packages: Container[str] | None = None) -> Switches:
+    """In the script. Only a worker can tell which of them differ from a fresh import.
+
+    With `packages`, the strings of all others stay here: one may be the key to a service.
+    """
     attributes, role = {}, functools.lru_cache(None, typed=True)(role_of)
     for name in filter(_has_switches, sys.modules.copy()):
-        if found := _switches_of(name, reach):
+        found = _switches_of(name, reach)
+        if packages is not None and name.partition(".")[0] not in packages:
+            found = {key: value for key, value in found.items() if not may_be_secret(value)}
+        if found:
             attributes[name] = pickle.dumps([(k, value, role(value)) for k, value in found.items()])
     configurations = [name for name in _CONFIGURATIONS if name in sys.modules]
     return Switches(attributes, {name: _options_of(name) for name in configurations})
+
+
+def may_be_secret(value: Any) -> bool:
+    return value is not None and not isinstance(value, (int, float, type, types.FunctionType))
+
+
+def packages_behind(modules: Iterable[str]) -> set[str]:
+    """The packages of these modules, those that they have imported in turn, and Python's own."""
+    by_package = collections.defaultdict(list)
+    for name, module in sys.modules.copy().items():
+        by_package[name.partition(".")[0]].append(module)
+    found = {*sys.stdlib_module_names, "__main__", "tfmpload"}
+    waiting = {name.partition(".")[0] for name in modules}
+    while waiting := waiting - found:
+        found.add(package := waiting.pop())
+        for module in by_package[package] if not files.is_own(package) else ():
+            for value in list(files.namespace(module).values()):
+                if issubclass(type(value), types.ModuleType):
+                    waiting.add(str(files.namespace(value).get("__name__")).partition(".")[0])
+                elif issubclass(type(value), (type, types.FunctionType)):
+                    waiting.add(str(value.__module__).partition(".")[0])
+    return found
 
 
 def state(reach: Reach, names: list[str]) -> list[Any]:
