@@ -491,6 +491,18 @@ class TopTwo(keras.callbacks.Callback):
         self.model.optimizer.learning_rate = int(self.best[-1][1].name) / 64
 
 
+class Jitter(keras.callbacks.Callback):
+    """It makes its generators during training: one once, and two for each epoch."""
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.legacy, self.plain = np.random.RandomState(epoch), random.Random(epoch)
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.modern = getattr(self, "modern", None) or np.random.default_rng(0)
+        draws = self.legacy.randn() ** 2 + self.plain.random() + self.modern.random()
+        self.model.optimizer.learning_rate = draws / 50
+
+
 def in_a_closure(folder, *callbacks):
     model, step = build(), 0
 
@@ -508,6 +520,7 @@ JOBS = {
     "a callback's arrays": lambda *given: fit(build(), *given, Averaging()),
     "shared objects": lambda *given: fit(build(), *given, Sharing()),
     "paths and a count": lambda *given: fit(build(), *given, TopTwo()),
+    "late generators": lambda *given: fit(build(), *given, Jitter()),
     "a closure": in_a_closure,
     "a layer's attributes": lambda *given: fit(build(middle=[Fade()]), *given),
     "accumulation": lambda *given: fit(build(eagerly=False, gradient_accumulation_steps=2), *given),

@@ -8,6 +8,7 @@ import contextlib
 import enum
 import itertools
 import math
+import random
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,6 +30,9 @@ _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*_BUILT_IN, *_SEQUENCES, int, float)}
 CONTAINERS = (dict, *_SEQUENCES)
 _MUTABLE = {dict: "update", set: "update", list: "extend", collections.deque: "extend"}
+_BIT_GENERATORS: dict[str, Any] = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
 _DEEPEST = 12
 _READ_WHOLE = 16 << 20  # Of a larger array, only a sample of so many bytes is compared.
 
@@ -71,6 +75,14 @@ def encode(value: Any, paths: Mapping[int, str], seen: set[int], depth: int = 0)
     found: State
     if isinstance(value, enum.Enum) and _is_own(value):
         found = {"kind": "enum", "path": class_path(type(value)), "value": value.name}
+    elif type(value) is random.Random:
+        found = {"kind": "Random", "items": inner([value.getstate()])}
+    elif type(value) is np.random.RandomState:
+        found = {"kind": "RandomState", "items": inner([value.get_state(legacy=False)])}
+    elif (
+        type(value) is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values()
+    ):
+        found = {"kind": "Generator", "items": inner([value.bit_generator.state])}
     elif isinstance(value, dict):
         found = {"kind": _name(value, _BUILT_IN), "keys": inner(value)}
         found["items"] = inner(value.values())
@@ -125,6 +137,8 @@ def decode(saved: Any, objects: Mapping[str, Any], *, fills: bool) -> Any:
     )
     if kind == "enum":
         return own[value]
+    if kind in ("Random", "RandomState", "Generator"):
+        return _generator(kind, *items)
     if kind == "object":
         made = object.__new__(own)
         for key, item in zip(keys, items, strict=True):
@@ -138,6 +152,19 @@ def decode(saved: Any, objects: Mapping[str, Any], *, fills: bool) -> Any:
     if kind == "deque":
         return collections.deque(items, saved["most"])
     return tuple.__new__(own, items) if own else _KINDS[kind](items)
+
+
+def _generator(kind: str, state: Any) -> object:
+    """One that training has made, so that a resumed script doesn't have it yet."""
+    if kind == "Random":
+        (made := random.Random(0)).setstate(state)
+        return made
+    bits = _BIT_GENERATORS[state["bit_generator"]](0)
+    if kind == "Generator":
+        bits.state = state
+        return np.random.Generator(bits)
+    (legacy := np.random.RandomState(bits)).set_state(state)
+    return legacy
 
 
 def class_path(kind: type) -> str:
