@@ -7,7 +7,7 @@ import random
 
 import numpy as np
 import pytest
-from support import as_bytes
+from support import as_bytes, is_idle, wait_until
 
 import tfmpload
 
@@ -99,6 +99,17 @@ def test_max_errors_counts_dropped_batches_for_each_epoch_and_raises_in_their_tu
         loader.get_batch()
     loader = make_loader(**options, sampler=lambda epoch: [[0, 3], [3, 1]][epoch % 2])
     assert items(loader.get_batch() for _ in range(4)) == [[0], [1], [0], [1]]
+
+
+@pytest.mark.parametrize("bad", [24, 31])
+def test_a_dataset_reports_a_dropped_batch_no_sooner_than_a_loader(make_dataset, bad):
+    """Batches that are ready reach TensorFlow in groups."""
+    dataset = make_dataset(**arguments("rows", 40, {bad}, 1), num_workers=1, capacity=48)
+    for count, batch in enumerate(dataset, 1):
+        wait_until(lambda: is_idle(dataset.loader))
+        assert items([batch]) == [[count - (count <= bad)]]
+        assert len(dataset.loader.errors) == (count >= bad)
+    assert count == 39
 
 
 def test_the_samples_behind_a_dropped_batch_keep_their_draws(make_loader):

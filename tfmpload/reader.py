@@ -51,6 +51,7 @@ class Reader:
         self.cursor = Cursor(plan, policy.max_errors, on_move, same_each_epoch=same_each_epoch)
         self.meter, self.notices = Meter(), Notices()
         self._closings = 0
+        self._held: tuple[object, tuple[Group, list[Group]]] | None = None  # With its place.
 
     @property
     def plan(self) -> Plan:
@@ -98,8 +99,7 @@ class Reader:
         if plan.is_endless:  # It has no next epoch for new params to wait for.
             self.prefetcher.use_params(self.params.of_next_pass(plan, position))
         with self.meter:
-            group = self.prefetcher.take(plan, position, is_stale, most)
-            dropped = self._dropped_after(group, plan, position, is_stale)
+            group, dropped = self._take(mark, position, is_stale, most)
         if group is None or not self.cursor.hand_over(mark, group, is_counted=most is not None):
             return None
         self.meter.count(len(group.shapes), group.samples)
@@ -122,7 +122,7 @@ class Reader:
             self.prefetcher.start(mark.own.plan, mark.position, loads=loads)
 
     def close(self) -> None:
-        self._closings += 1
+        self._closings, self._held = self._closings + 1, None
         self.prefetcher.close()
 
     def first_spec(self) -> Spec:
@@ -140,6 +140,24 @@ class Reader:
             if index != first_index and (other := self.prefetcher.shapes_of(plan, position, index)):
                 spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
         return spec
+
+    def _take(
+        self, mark: Bookmark, position: Position, gives_up: GivesUp, most: int | None
+    ) -> tuple[Group | None, list[Group]]:
+        """A group, and the dropped batches that count as read with it.
+
+        The batch before those comes alone, so that they are reported only with its delivery.
+        """
+        held, self._held, plan = self._held, None, mark.own.plan
+        if held is not None and held[0] == (mark.own, mark.count) and not gives_up():
+            return held[1]
+        group = self.prefetcher.take(plan, position, gives_up, most)
+        dropped = self._dropped_after(group, plan, position, gives_up)
+        if group is None or not dropped or len(group.shapes) == 1:
+            return group, dropped
+        after = mark.own, mark.count + len(group.shapes) - 1
+        self._held = after, (group.part(slice(-1, None)), dropped)
+        return group.part(slice(-1)), []
 
     def _dropped_after(
         self, group: Group | None, plan: Plan, position: Position, gives_up: GivesUp

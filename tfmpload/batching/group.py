@@ -35,6 +35,10 @@ class Group(NamedTuple):
     def samples(self) -> int:
         return sum(shapes[0][0] if shapes and shapes[0] else 1 for shapes in self.shapes)
 
+    def part(self, batches: slice) -> Group:
+        tables = [table[batches] for table in self.tables]
+        return self._replace(tables=tables, shapes=self.shapes[batches])
+
     def first(self) -> Any:
         """The first batch, nested as the user made it."""
         pairs = zip(self.tables, self.shapes[0], strict=True)
