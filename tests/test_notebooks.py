@@ -104,6 +104,29 @@ def test_a_cell_run_again_uses_the_edited_function_and_leaves_no_old_workers(ses
         assert len(old) == 2
 
 
+def test_a_later_cell_may_redefine_a_function_and_a_traceback_shows_its_lines(session):
+    session.run("""
+def scaled(i):
+    return i
+
+loader = tfmpload.Loader([7], lambda i: scaled(i), batch_size=1, num_workers=1)
+list(loader)
+""")
+    shown = session.run("def scaled(i):\n    return 2 * i\n\nprint(*loader)")
+    assert "[14]" in text_of(shown)
+    cell = """
+def scaled(i):
+    return {}["the" + " line"]
+
+try:
+    list(loader)
+except tfmpload.SampleError as error:
+    print(error.traceback)
+loader.close()
+"""
+    assert 'return {}["the" + " line"]' in text_of(session.run(cell))
+
+
 def test_a_workers_logs_and_warnings_show_in_the_cell(session):
     cell = """
 import logging, warnings

@@ -422,6 +422,37 @@ def test_what_the_script_adds_to_a_library_is_there_for_the_imports(write, seen)
     assert seen(script) == ("(2, 6, (1, 2, 3))", "")
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs lazy annotations")
+def test_annotations_may_name_what_is_not_defined(write, run_script):
+    text = """
+        import dataclasses, functools, typing
+        SCALE: Missing = 1
+        @dataclasses.dataclass
+        class Record:
+            size: Missing = 2
+        class Pair(typing.NamedTuple):
+            first: Missing
+        class Rows:
+            limit: Missing
+            def __len__(self) -> Missing: return 1
+            def __getitem__(self, index: Missing) -> Pair: return Pair(Record().size)
+        @functools.cache
+        def double(value: Missing): return 2 * value
+        def load(item: Missing) -> Missing: return double(item.first) * SCALE
+    """
+    write("mine.py", text)
+    ending = """
+        import mine, tfmpload
+        mine.SCALE = 3
+        for loader in [
+            tfmpload.Loader(Rows(), load, batch_size=1, num_workers=1),
+            tfmpload.Loader(mine.Rows(), mine.load, batch_size=1, num_workers=1),
+        ]:
+            print(*loader, *loader)
+    """
+    assert run_script(text + ending).stdout == "[4] [4]\n[12] [12]\n"
+
+
 def test_a_module_with_a_class_of_its_own(seen):
     script = """
         import types, zarr.storage

@@ -27,6 +27,9 @@ from tfmpload.script.kinds import is_image_iterator
 from tfmpload.script.walk import CACHED_FUNCTION, is_importable
 from tfmpload.sources import pydataset
 
+if sys.version_info >= (3, 14):
+    import annotationlib
+
 _COMPARED_BYTES = 4 << 20
 
 
@@ -130,6 +133,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is CACHED_FUNCTION and not is_importable(value):
             # Pickle knows it only by name, and the workers don't run the user's script.
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if sys.version_info >= (3, 14):
+            if type(value) is annotationlib.ForwardRef:  # It holds the scope that lacks its name.
+                return str, (value.__forward_arg__,)
+            if type(value) is types.FunctionType and not is_importable(value):
+                value = _with_plain_annotations(value)
         return super().reducer_override(value)
 
 
@@ -151,6 +159,30 @@ class _SwappingPickler(Pickler):
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, stand_in: Any) -> Any:
         return stand_in
+
+
+def _with_plain_annotations(function: Any) -> Any:
+    """Pickling evaluates them. If they name what is undefined, a twin has them as text."""
+    if sys.version_info >= (3, 14):
+        try:
+            annotationlib.get_annotations(function)
+        except Exception:
+            code, defaults = function.__code__, function.__defaults__
+            twin = types.FunctionType(
+                code,
+                function.__globals__,
+                None,
+                defaults,
+                function.__closure__,
+                function.__kwdefaults__,
+            )
+            for name in ("__module__", "__name__", "__qualname__", "__doc__", "__dict__"):
+                setattr(twin, name, getattr(function, name))
+            twin.__annotations__ = annotationlib.get_annotations(
+                function, format=annotationlib.Format.STRING
+            )
+            return twin
+    return function
 
 
 def _python_generator() -> Any:
