@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import as_bytes
+from support import as_bytes, saved
 
 import tfmpload
 from tfmpload import Loader, Mix, Pack, Stream
@@ -164,7 +164,7 @@ def test_a_sample_that_is_too_long_is_a_bad_one(make_loader, on_error):
         (["text"], Pack(4), "has tokens as text"),
         ([{"a": [1], "b": [1, 2]}], Pack(4), r"the lengths \[1, 2\]"),
         ([{"positions": [1]}], Pack(4), "has the key 'positions'"),
-        ([[1], np.ones(1, np.int32)], Pack(4), "sample 1 has tokens int32; the others have tokens"),
+        ([[1], np.ones(1, np.int32)], Pack(4), "sample 1 has tokens dtype int32; the others have"),
         ([np.ones(1, np.uint16)], Pack(4, value=-1), "value -1 doesn't fit tokens"),
         ([[1]], Pack(4, value={"label": 1}), "has the key 'label'"),
         ([[], []], Pack(4), "0 rows"),
@@ -174,3 +174,74 @@ def test_a_sample_that_is_too_long_is_a_bad_one(make_loader, on_error):
 def test_what_cant_be_packed_is_named(source, pack, message):
     with pytest.raises(tfmpload.Error, match=message):
         list(itertools.islice(inline(source, collate=pack), 3))
+
+
+def test_pack_leaves_out_a_misfit_as_any_batch_does():
+    for odd in (0, 5):
+        samples = [np.full(4, n, "int64" if n == odd else "int32") for n in range(16)]
+        loader = Loader(samples, batch_size=4, collate=Pack(4), on_error="drop", num_workers=0)
+        rows = [row[0] for batch in loader for row in batch["tokens"].tolist()]
+        assert rows == [n for n in range(16) if n != odd]
+        assert [error.index for error in loader.errors] == [odd]
+
+
+def test_whole_numbers_among_floats_become_floats_in_pack_also_after_a_resume():
+    samples = [[1, 2], [0.5, 1]] + [[3, 4]] * 200
+    loader, resumed = (Loader(samples, batch_size=1, collate=Pack(4), num_workers=0) for _ in "ab")
+    batches = [loader.get_batch()["tokens"] for _ in range(70)]
+    assert batches[0].tolist() == [[1, 2, 0.5, 1]]
+    resumed.set_status(saved(loader))
+    assert {each.dtype.name for each in [*batches, resumed.get_batch()["tokens"]]} == {"float32"}
+
+
+def test_pack_keeps_to_the_capacity(make_loader, log):
+    def load(item):
+        log.add(item)
+        return np.ones(16, "int32")
+
+    loader = make_loader(range(10_000), load, batch_size=1, collate=Pack(16), capacity=2)
+    loader.get_batch()
+    assert loader.stats()["capacity"] == 2
+    loader.close()
+    assert len(log.lines()) < 100
+    assert len([loader.get_batch() for _ in range(300)]) == 300 and len(log.lines()) < 500
+
+
+def test_pack_goes_to_the_next_epoch_if_a_resume_leaves_too_few_rows_for_a_larger_batch():
+    def make(batch_size):
+        options = {"collate": Pack(8), "drop_remainder": True, "num_workers": 0}
+        return Loader(range(100), lambda n: np.full(8, n), batch_size=batch_size, **options)
+
+    first, resumed = make(2), make(8)
+    for _ in range(48):
+        first.get_batch()
+    resumed.set_status(saved(first))
+    assert resumed.get_batch()["tokens"][:, 0].tolist() == list(range(8))
+    assert (resumed.epoch, resumed.batch_idx) == (1, 1)
+
+
+def test_a_packed_batch_that_cant_fit_in_memory_is_refused():
+    stream = Stream([0], lambda _: [[1, 2]], endless=True)
+    with pytest.raises(tfmpload.Error, match="not enough memory"):
+        Loader(stream, batch_size=4, collate=Pack(10**12), num_workers=0).get_batch()
+
+
+def test_skip_epoch_steps_over_sized_sources_at_once():
+    loader = Loader(Mix([range(10**12), range(10**12)]), batch_size=4, num_workers=0)
+    loader.get_batch()
+    loader.skip_epoch()
+    assert loader.get_batch().tolist() == [0, 0, 1, 1]
+
+
+def test_a_mix_of_many_sources_packs_and_resumes():
+    def make():
+        mix = Mix([[np.full(3, n)] * 5 for n in range(1000)])
+        return Loader(mix, batch_size=8, collate=Pack(8), num_workers=0)
+
+    loader, resumed = make(), make()
+    head = [loader.get_batch() for _ in range(100)]
+    resumed.set_status(saved(loader))
+    tokens = np.concatenate(
+        [batch["tokens"][batch["segment_ids"] > 0] for batch in [*head, *resumed]]
+    )
+    assert np.bincount(tokens).tolist() == [15] * 1000

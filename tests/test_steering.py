@@ -294,3 +294,23 @@ def test_buckets_work_out_the_next_epoch_on_another_thread():
         each.skip_epoch()
     assert loader.data_ids == fresh.data_ids
     assert [thread is threading.current_thread() for thread in threads[:2]] == [True, False]
+
+
+@pytest.mark.parametrize("kind", ["sized", "stream", "mix", "pack"])
+@pytest.mark.parametrize(("batches", "scale"), [(1, 1), (15, 2)])
+def test_params_hold_for_their_own_epoch_after_a_resume_with_larger_batches(kind, batches, scale):
+    def make(batch_size):
+        source = {"stream": lambda: range(16), "mix": Mix([range(16)])}.get(kind, range(16))
+        collate = tfmpload.Pack(1) if kind == "pack" else None
+        options = {"batch_size": batch_size, "drop_remainder": True, "num_workers": 0}
+        return Loader(source, lambda _: [sample_info().params["scale"]], collate=collate, **options)
+
+    def scales(batches):
+        return {int(np.max(each["tokens"] if kind == "pack" else each)) for each in batches}
+
+    sample_info, loader, resumed = tfmpload.sample_info, make(1), make(4)
+    loader.set_params({"scale": 1})
+    list(itertools.islice(loader, batches))
+    loader.set_params({"scale": 2})
+    resumed.set_status(json.loads(json.dumps(loader.get_status())))
+    assert scales(resumed) == {scale} and scales(resumed) == {2}

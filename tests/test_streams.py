@@ -1,10 +1,14 @@
 """A stream gives each item once, in an order and with draws that no worker has a say in."""
 
+import base64
+import dataclasses
 import itertools
 import json
 import os
 import random
+import threading
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -469,3 +473,44 @@ def test_what_makes_no_stream_is_refused_with_the_way_out(make, error, message):
 def test_a_stream_without_a_batch_is_an_error(source, options, message):
     with pytest.raises(tfmpload.Error, match=message):
         Loader(source, batch_size=2, num_workers=0, **options).get_batch()
+
+
+def test_get_batch_keeps_its_place_across_a_long_pass():
+    loader = Loader(lambda: iter(range(5000)), batch_size=1, num_workers=0)
+    assert (loader.get_batch().item(), len(list(loader)), loader.get_batch().item()) == (0, 5000, 1)
+
+
+def test_an_item_does_not_take_its_class_along(make_loader):
+    def set_up():
+        Document.lock = threading.Lock()
+
+    @dataclasses.dataclass
+    class Document:
+        number: int
+
+        def value(self):
+            with self.lock:
+                return self.number
+
+    loader = make_loader(
+        lambda: map(Document, range(4)), Document.value, setup=set_up, batch_size=4
+    )
+    assert items_of(loader) == [0, 1, 2, 3]
+
+
+def test_a_thousand_parts_may_be_open(make_loader):
+    stream = Stream(range(1000), lambda part: [2 * part, 2 * part + 1], interleave=1000)
+    assert sorted(items_of(make_loader(stream, batch_size=64, shuffle=True))) == list(range(2000))
+
+
+@pytest.mark.parametrize("damage", ["earlier epoch", "later epoch", "nested states"])
+def test_a_status_that_no_run_can_have_is_refused(damage):
+    loader = Loader(Stream(range(4), lambda _: range(25)), batch_size=4, num_workers=0)
+    list(loader), loader.get_batch()
+    status = saved(loader)
+    if damage == "nested states":
+        status["states"] = base64.b64encode(zlib.compress(b"[" * 8000)).decode()
+    else:
+        status["sources"][0]["lanes"]["2"][0] = 0 if damage == "earlier epoch" else 7
+    with pytest.raises(tfmpload.StatusError, match="damaged"):
+        loader.set_status(status)

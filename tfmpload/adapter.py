@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tfmpload.batching.group import Group
 from tfmpload.cursor import Cursor
-from tfmpload.order.plan import Plan
+from tfmpload.order.plan import Positions
 from tfmpload.order.steered import SteeredPlan
 from tfmpload.passes import Bookmark
 from tfmpload.reader import Reader
@@ -32,7 +32,7 @@ class Port:
     """`loader.port_of` gives it. It doesn't keep the loader alive, and so neither its workers."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._checker = reader, reader.prefetcher.checker
+        self._reader, self._checker = reader, reader.batcher.checker
 
     @property
     def spec(self) -> Spec | None:
@@ -98,7 +98,7 @@ class Port:
             shapes = [shape[1:] if shape else (None,) for shape in spec.shapes]
             if not any(None in shape for shape in shapes):
                 return spec.with_shapes(shapes).nbytes(self._plan.batch_size)
-        return self._reader.prefetcher.batch_bytes
+        return self._reader.batcher.batch_bytes
 
     def infer_spec(self) -> Spec:
         """Holds every batch to the first one's spec, but for its number of rows."""
@@ -111,7 +111,7 @@ class Port:
             for shape in first.shapes
         ]
         spec = first.with_shapes(shapes)
-        self._reader.prefetcher.expect(spec, is_declared=False)
+        self._reader.batcher.expect(spec, is_declared=False)
         return spec
 
     def declare_spec(self, spec: Spec) -> None:
@@ -123,7 +123,7 @@ class Port:
                     f"output_signature has the shape {shape}. It describes batches, so each shape "
                     "starts with None, or with batch_size if drop_remainder=True."
                 )
-        self._reader.prefetcher.expect(spec, is_declared=True)
+        self._reader.batcher.expect(spec, is_declared=True)
 
     def start_workers(self) -> None:
         """They load nothing yet, because a restore may follow."""
@@ -134,7 +134,7 @@ class Port:
 
     def check_resumable(self, mark: Bookmark) -> None:
         """Raises if a status at some step from here on would be refused."""
-        self._reader.prefetcher.check_resumable(mark.own.plan, mark.position, anywhere=True)
+        self._reader.check_resumable(mark.place, anywhere=True)
 
     def batches(self) -> Iterator[Any]:
         """One epoch of the current pass."""
@@ -150,5 +150,5 @@ class Port:
                 del group  # Its slot may be needed for the next one.
 
     @property
-    def _plan(self) -> Plan:
+    def _plan(self) -> Positions:
         return self._reader.plan

@@ -17,7 +17,7 @@ from typing import Protocol
 from tfmpload.batching.bad_samples import ALL_BAD, BadSample, BadSampleLog
 from tfmpload.batching.group import Group
 from tfmpload.errors import StatusError
-from tfmpload.order.plan import Plan
+from tfmpload.order.plan import Positions
 from tfmpload.passes import Bookmark, Consumer, Pass
 from tfmpload.status import Place
 
@@ -46,7 +46,12 @@ class Cursor:
     PASS_NUMBERS = 1 << 19
 
     def __init__(
-        self, plan: Plan, max_errors: int, on_move: Callable[[int], None], *, same_each_epoch: bool
+        self,
+        plan: Positions,
+        max_errors: int,
+        on_move: Callable[[int], None],
+        *,
+        same_each_epoch: bool,
     ) -> None:
         self.counter: DeliveryCounter | None = None
         self.bad_samples = BadSampleLog()
@@ -69,7 +74,7 @@ class Cursor:
         with self._lock:
             place, consumer = self.place(), self.current.consumer
             is_uncertain = consumer.holder and consumer.taken is None and self.current.read
-        if is_uncertain and (consumer.is_open() or place.plan.batch_idx(place.position)):
+        if is_uncertain and (consumer.is_open() or place.plan.is_midway(place.position)):
             raise StatusError(
                 f"The loader is read through {consumer.holder}, which holds batches that your loop "
                 "has not got yet. A resume from here would skip them. After prefetch, map or a "
@@ -132,7 +137,7 @@ class Cursor:
         with self._lock:
             home, start = self._synced(), self._next_place(consumer.repeats or not is_look)
             plan, position, _ = start
-            is_midway = bool(plan.batch_idx(position))
+            is_midway = plan.is_midway(position)
             keeps_place = is_look or is_midway or home.consumer.repeats or home.consumer.has_claim
             if not is_look and plan.is_endless:
                 start = Place(plan, plan.start)
@@ -204,6 +209,7 @@ class Cursor:
             own.read = reader.count = reader.count + len(group.shapes)
             if not is_counted:
                 own.delivered = reader.count
+                own.position(reader.count)  # While a stream still knows it.
             return True
 
     def _synced(self) -> Pass:
@@ -220,7 +226,7 @@ class Cursor:
         plan, position, _ = place = last.place(last.consumed)
         if plan.is_endless:
             return last.origin if self._same_each_epoch else place
-        if not plan.batch_idx(position):
+        if not plan.is_midway(position):
             return _unasked(place) if last.read > last.consumed else place
         goes_on = repeats and last.consumer.repeats and not self._same_each_epoch
         return place if goes_on else _next_epoch(place)

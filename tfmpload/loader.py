@@ -240,7 +240,7 @@ class Loader(checks.Settled):
     def stats(self) -> dict[str, Any]:
         """Throughput and waiting since the first read, and the buffer and workers right now."""
         reader = self._reader
-        workers = worker_figures(reader.prefetcher, reader.workers.threads)
+        workers = worker_figures(reader.batcher, reader.prefetcher.executor, reader.workers.threads)
         return {**reader.meter.figures(), **workers, "bad_samples": self._cursor.bad_samples.count}
 
     def start(self) -> Loader:

@@ -151,9 +151,10 @@ def reader_for(
         flow = flow_of(source, pack, **order._asdict())
         if adopts_seed and flow.streams and flow.hosts_of_a_batch > 1:
             flow = dataclasses.replace(flow, seed=0)  # All hosts must read the same items.
-        plan, prefetcher = assembled(flow, pack, loading, policy, workers)
+        plan, prefetcher, batcher = assembled(flow, pack, loading, policy, workers)
         codec = FlowCodec(flow, adopts_seed=adopts_seed)
-        return Reader(plan, prefetcher, loading, policy, workers, codec, same_each_epoch=repeats)
+        stages = prefetcher, loading, policy, workers, codec
+        return Reader(plan, *stages, batcher=batcher, same_each_epoch=repeats)
     sized = _sized_plan(len(source), order, loading)
     is_whole = loading.load_batches or loading.items_are_batches
     needs_batch_size = order.sampler.depends_on_batch_size or is_whole

@@ -40,6 +40,7 @@ class Pass:
         self.before: Pass | None = None  # The latest earlier one that was more than a look.
         self.restarted: tuple[int, Pass] | None = None  # From this count on, it is that one.
         self.evaluated_to: Place | None = None  # By passes that have left this one's place alone.
+        self._latest = 0, origin.position
 
     @property
     def consumed(self) -> int:
@@ -63,7 +64,12 @@ class Pass:
         return count + bisect_right(self.empty, count)
 
     def position(self, count: int) -> Position:
-        return self.plan.advance(self.origin.position, self.steps(count))
+        """A stream forgets positions that lie far back, so the latest is kept here."""
+        steps, (known, position) = self.steps(count), self._latest
+        if steps < known:
+            return self.plan.advance(self.origin.position, steps)
+        self._latest = steps, (position := self.plan.advance(position, steps - known))
+        return position
 
     def place(self, count: int) -> Place:
         position = self.position(count)

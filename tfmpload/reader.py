@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from tfmpload.batching.batcher import Batcher
 from tfmpload.batching.group import Group
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
 from tfmpload.batching.prefetch import Prefetcher
@@ -13,7 +14,7 @@ from tfmpload.cursor import Cursor
 from tfmpload.errors import Error, SampleError
 from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.order.plan import Plan, Position
+from tfmpload.order.plan import Position, Positions
 from tfmpload.passes import Bookmark
 from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
@@ -21,31 +22,33 @@ from tfmpload.stats import Meter
 from tfmpload.status import Place, Status, StatusCodec
 from tfmpload.statuses import Statuses
 from tfmpload.steering.params import Params
-from tfmpload.streams.packing import Packing
 from tfmpload.streams.status import FlowCodec
 
 
 class Reader:
-    """Any thread may read. It knows nothing of a plan but the interface of `Plan`."""
+    """Any thread may read. It knows nothing of a plan but the interface of `Positions`."""
 
     def __init__(
         self,
-        plan: Plan,
-        prefetcher: Prefetcher | Packing,
+        plan: Positions,
+        prefetcher: Prefetcher,
         options: LoadOptions,
         policy: ErrorPolicy,
         workers: WorkerOptions,
         codec: StatusCodec | FlowCodec,
         *,
+        batcher: Batcher | None = None,
         same_each_epoch: bool = False,
     ) -> None:
         self.options, self.policy, self.workers = options, policy, workers
         self.prefetcher, self.params = prefetcher, Params()
-        self.statuses = Statuses(codec, self.params, prefetcher.checker, options, prefetcher.hooks)
+        self.batcher: Batcher = batcher or prefetcher
+        checker = self.batcher.checker
+        self.statuses = Statuses(codec, self.params, checker, options, prefetcher.hooks)
 
         def on_move(undelivered: int) -> None:
             # How far a group has run ahead is a matter of timing, and must decide nothing.
-            prefetcher.checker.count(-undelivered * plan.batch_size)
+            checker.count(-undelivered * plan.batch_size)
             prefetcher.executor.nudge()
 
         self.cursor = Cursor(plan, policy.max_errors, on_move, same_each_epoch=same_each_epoch)
@@ -54,7 +57,7 @@ class Reader:
         self._held: tuple[object, tuple[Group, list[Group]]] | None = None  # With its place.
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> Positions:
         return self.cursor.current.plan
 
     def one_epoch(self, mark: Bookmark, most: int | None = None) -> Iterator[Group]:
@@ -77,7 +80,7 @@ class Reader:
 
     def begin_epoch(self, mark: Bookmark) -> None:
         """Has the batches from the mark on come from the code and the params as they are now."""
-        self.prefetcher.begin_pass()
+        self.batcher.begin_pass()
         self.prefetcher.use_params(self.params.begin_pass(mark.own.plan, mark.position))
 
     def read(
@@ -112,14 +115,18 @@ class Reader:
     def status_at(self, place: Place, *, ids: bool = False) -> Status:
         """Raises if it would not resume."""
         status = self.statuses.encode(place, ids=ids)
-        self.prefetcher.check_resumable(place.plan, place.position)
+        self.check_resumable(place, anywhere=place.plan.is_within_a_batch(place.position))
         return status
+
+    def check_resumable(self, place: Place, *, anywhere: bool) -> None:
+        plan, position = place.plan.loaded_from(place.position)
+        plan.check_resumable(position, self.prefetcher.running, anywhere=anywhere)
 
     def start(self, *, loads: bool = True) -> None:
         """Starts the workers, and has them load from where the next pass begins."""
         if self._is_between_passes():
             mark = self._ahead_of_a_pass()
-            self.prefetcher.start(mark.own.plan, mark.position, loads=loads)
+            self.prefetcher.start(*mark.own.plan.loaded_from(mark.position), loads=loads)
 
     def close(self) -> None:
         self._closings, self._held = self._closings + 1, None
@@ -131,10 +138,10 @@ class Reader:
         As under Keras, a size is None if it differs in a `PyDataset`'s batch 0 or 1.
         """
         mark = self._ahead_of_a_pass()
-        plan, position = mark.own.plan, mark.position
-        spec = self.prefetcher.first_spec(plan, position)
-        if isinstance(self.prefetcher, Packing) or not self.prefetcher.hooks:
+        spec = self.batcher.first_spec(mark.own.plan, mark.position)
+        if not self.prefetcher.hooks:
             return spec
+        plan, position = mark.own.plan.loaded_from(mark.position)
         first_index = plan.example(position).indices[0]
         for index in range(min(2, len(self.options.source))):
             if index != first_index and (other := self.prefetcher.shapes_of(plan, position, index)):
@@ -151,7 +158,9 @@ class Reader:
         held, self._held, plan = self._held, None, mark.own.plan
         if held is not None and held[0] == (mark.own, mark.count) and not gives_up():
             return held[1]
-        group = self.prefetcher.take(plan, position, gives_up, most)
+        group = self.batcher.take(plan, position, gives_up, most)
+        if group is not None and self._takes_next_params(plan, position, group):
+            group = self.batcher.take(plan, position, gives_up, most)
         dropped = self._dropped_after(group, plan, position, gives_up)
         if group is None or not dropped or len(group.shapes) == 1:
             return group, dropped
@@ -160,7 +169,7 @@ class Reader:
         return group.part(slice(-1)), []
 
     def _dropped_after(
-        self, group: Group | None, plan: Plan, position: Position, gives_up: GivesUp
+        self, group: Group | None, plan: Positions, position: Position, gives_up: GivesUp
     ) -> list[Group]:
         """The batches without a good sample that follow, wherever they may be the epoch's last.
 
@@ -168,13 +177,14 @@ class Reader:
         would resume an epoch without a step, which Keras can't run.
         """
         prefetcher, dropped = self.prefetcher, list[Group]()
-        if self.policy.on_error != "drop" or isinstance(prefetcher, Packing):
+        if self.policy.on_error != "drop" or self.batcher is not prefetcher:
             return dropped
         if group is None or not group.shapes or plan.is_sharded or plan.is_endless:
             return dropped
         room, left = self.policy.max_errors, plan.steps and plan.remaining(position)
         if left and (left - len(group.shapes) - 1) * plan.batch_size >= room:
             return dropped
+        plan, position = plan.loaded_from(position)
         while not group.ends_epoch and room > 0:
             position = plan.advance(position, len(group.shapes) or 1)
             if (group := prefetcher.take_if_dropped(plan, position, gives_up)) is None:
@@ -182,6 +192,17 @@ class Reader:
             dropped.append(group)
             room -= len(group.bad_samples)
         return dropped
+
+    def _takes_next_params(self, plan: Positions, position: Position, group: Group) -> bool:
+        """A resume with larger batches may find too little of a stream's epoch, and go on to the
+        next. True if that has other params, with which the group is then to be loaded again.
+        """
+        if not self.params.is_resuming or plan.is_endless or plan.steps is not None:
+            return False
+        after = plan.advance(position, len(group.shapes) or 1)
+        if (epoch := plan.epoch_of(after) - group.ends_epoch) == plan.epoch_of(position):
+            return False
+        return self.prefetcher.use_params(self.params.begin_epoch(epoch))
 
     def _is_between_passes(self) -> bool:
         own = self.cursor.current

@@ -7,9 +7,9 @@ from typing import Any
 
 import psutil
 
-from tfmpload.batching.prefetch import Prefetcher
+from tfmpload.batching.batcher import Batcher
 from tfmpload.executor import resources
-from tfmpload.streams.packing import Packing
+from tfmpload.executor.executor import Executor
 
 
 class Meter:
@@ -50,9 +50,9 @@ class Meter:
         }
 
 
-def worker_figures(prefetcher: Prefetcher | Packing, threads: int) -> dict[str, Any]:
-    (ready, capacity), (restarts, pids) = prefetcher.fill(), prefetcher.executor.figures()
-    tally = prefetcher.executor.tally
+def worker_figures(batcher: Batcher, executor: Executor, threads: int) -> dict[str, Any]:
+    (ready, capacity), (restarts, pids) = batcher.fill(), executor.figures()
+    tally = executor.tally
     uses = tally.hits + tally.misses
     return {
         "cache_hit_rate": tally.hits / uses if uses else None,

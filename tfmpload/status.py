@@ -13,7 +13,7 @@ import numpy as np
 
 from tfmpload.errors import StatusError
 from tfmpload.order.permutation import Indices
-from tfmpload.order.plan import Plan, Position
+from tfmpload.order.plan import Position, Positions
 from tfmpload.order.sized import Order, SizedPlan
 from tfmpload.sources.content import content_digest
 from tfmpload.sources.digest import names_digest
@@ -49,7 +49,7 @@ _MISMATCHES = {
 class Place(NamedTuple):
     """All that a status says."""
 
-    plan: Plan
+    plan: Positions
     position: Position
     bad_samples: int = 0  # Those that the epoch has tolerated so far.
 

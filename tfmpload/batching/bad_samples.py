@@ -132,7 +132,8 @@ class BadSamples:
         return is_whole and self._on_error == "drop" and batch not in self.fatal
 
     def pop_tolerated(self, batch: int) -> list[BadSample]:
-        return [each for _, each in sorted(self.tolerated.pop(batch, {}).items())]
+        own = [each for _, each in sorted(self.tolerated.pop(batch, {}).items())]
+        return [*self._span.unread, *own]
 
     def give_up(self, batch: int, error: Error, row: int = ALL_ROWS) -> None:
         """Of several bad rows the first is reported, whichever failed first."""

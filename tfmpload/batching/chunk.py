@@ -125,7 +125,7 @@ class Chunk(Work):
         if result is None:
             self._set_state(rows, _IN_SLOT)
         elif result.too_large:
-            self._bad.give_up(batch, _no_room(self.span.size, result.too_large))
+            self._bad.give_up(batch, no_room(self.span.size, result.too_large))
             self._stop_loading(batch)
         else:
             failed = {row for row, _ in result.failures}
@@ -399,7 +399,7 @@ class Chunk(Work):
         return arrays
 
 
-def _no_room(rows: int, nbytes: int) -> Error:
+def no_room(rows: int, nbytes: int) -> Error:
     return Error(
         f"A batch of {rows} takes {nbytes / 1e9:.2f} GB, and there is not enough memory available "
         "to load one while another is in use. Use a smaller batch_size, or smaller samples: "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from operator import length_hint
 from typing import cast
 
@@ -18,7 +19,7 @@ from tfmpload.batching.probe import Probes
 from tfmpload.batching.shipping import executor_of
 from tfmpload.errors import Error, SampleError, StatusError
 from tfmpload.executor.buffer import Buffer
-from tfmpload.executor.executor import GivesUp
+from tfmpload.executor.executor import Executor, GivesUp
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.executor.work import Size
@@ -63,6 +64,16 @@ class Prefetcher:
         # False from the start of a call until its end. So after an exception at any point, also
         # from Ctrl-C, the next call knows not to trust what is in the buffer.
         self._is_intact = True
+        self._plan: Plan | None = None  # The one that reads through the buffer.
+        self._is_plan_stale = False  # What it has read may come from older code.
+        self.version = 0  # Goes up whenever the batches that it has given may be outdated.
+        self.most_ahead: int | None = None  # A limit of the batcher's, beside the capacity.
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the next batch has been loaded."""
+        front = self.executor.buffer and self.executor.buffer.front
+        return bool(front and front.is_ready)
 
     @property
     def batch_bytes(self) -> int | None:
@@ -89,7 +100,7 @@ class Prefetcher:
                 buffer.changed.release_fully()
                 raise
             if group is not None and self._is_stale(waits=group.ends_epoch):
-                return Prefetcher.take(self, plan, position, gives_up, most)
+                return self.take(plan, position, gives_up, most)
             self._is_intact = self._has_delivered = True
             if group is not None and group.ends_epoch:
                 self._checks_length = self._may_have_changed = True
@@ -105,11 +116,14 @@ class Prefetcher:
         """Gives the workers the job as it is now. True if what has been loaded may be outdated."""
         with self._reading():
             was_intact, self._is_intact = self._is_intact, False
+            was_stale, self._is_plan_stale = self._is_plan_stale, True
             if has_changed := self.executor.update(waits=self._compares_all):
+                self.version += 1
                 self._probes.forget()
                 self._compares_all = True  # Code that changes once will do so again.
             else:
                 self._is_intact = was_intact
+            self._is_plan_stale = was_stale or (has_changed and not self.executor.in_caller)
             self._may_have_changed = self._has_delivered = False
         return has_changed
 
@@ -119,6 +133,7 @@ class Prefetcher:
             return False
         with self._reading():
             self._shared, self._is_intact = self._shared._replace(params=params), False
+            self.version += 1
             self._probes.forget()
         return True
 
@@ -128,7 +143,7 @@ class Prefetcher:
         if not lock.acquire(blocking=False):  # A consumer has done all this.
             return
         try:
-            if (buffer := self._open(plan, position, _never)) is not None:
+            if (buffer := self._open(plan, position, _never, waits=False)) is not None:
                 if loads and plan.is_known(position):
                     self._refill(buffer, self._front(buffer, plan, position))
                 self._is_intact = True
@@ -137,9 +152,25 @@ class Prefetcher:
 
     def close(self) -> None:
         self.executor.close()
+        self.version += 1
+        lock = self._reading()
+        if self._plan and lock.acquire(blocking=False):  # If not, a consumer is to get an error.
+            try:
+                self._plan.detach()
+                self._probes.forget()
+            finally:
+                lock.release()
 
-    def check_resumable(self, plan: Plan, position: Position, *, anywhere: bool = False) -> None:
-        """A sized source can be resumed at any position."""
+    @contextlib.contextmanager
+    def running(self) -> Iterator[tuple[Executor, Buffer | None]]:
+        """For work beside the batches. Workers that it has to start are stopped again."""
+        with self._reading():
+            was_closed = self.executor.buffer is None
+            try:
+                yield self.executor, self.executor.start()
+            finally:
+                if was_closed:
+                    self.close()
 
     def take_if_dropped(self, plan: Plan, position: Position, gives_up: GivesUp) -> Group | None:
         """Waits for the batch, and takes it only if `on_error` has left none of its samples.
@@ -209,8 +240,13 @@ class Prefetcher:
             ready = sum(chunk.ready_batches() for chunk in _chunks(buffer))
         return ready, self._capacity()
 
-    def _open(self, plan: Plan, position: Position, gives_up: GivesUp) -> Buffer | None:
-        """The buffer of running workers that have the source as it is in this epoch."""
+    def _open(
+        self, plan: Plan, position: Position, gives_up: GivesUp, *, waits: bool = True
+    ) -> Buffer | None:
+        """The buffer of running workers that have the source as it is in this epoch.
+
+        With `waits`, the items of the batch at this position have been read.
+        """
         if self.hooks is not None and not gives_up():
             self.hooks.begin(plan.seed, plan.epoch_of(position))
             self._may_have_changed |= self.hooks.version != self._hooks_version
@@ -219,10 +255,20 @@ class Prefetcher:
             self.take_up_changes()
         if self._checks_length:
             self._check_length()
-        if (buffer := self.executor.start(gives_up)) is not None:
-            if not self._is_intact:
-                buffer.rearrange([])
-            self._is_intact = False
+        if (buffer := self.executor.start(gives_up)) is None:
+            return None
+        was_intact, self._is_intact = self._is_intact, False
+        if self._plan is not None and (self._is_plan_stale or plan is not self._plan):
+            self._plan.detach()
+        self._plan, self._is_plan_stale = plan, False
+        if plan.attach(position, buffer):
+            self._probes.forget()
+            was_intact = False
+        if not was_intact:
+            buffer.rearrange([])
+        while waits and (work := plan.awaited(position)) is not None:
+            if not self.executor.wait(buffer, work, gives_up):
+                return None
         return buffer
 
     def _is_stale(self, *, waits: bool) -> bool:
@@ -381,11 +427,10 @@ class Prefetcher:
     def _capacity(self) -> int:
         options, rows = self._options, self._batch_size
         width = 1 if options.load_batches else rows
-        return self.executor.capacity(Size(rows, width, options.is_rowwise, self._held_bytes()))
-
-    def _held_bytes(self) -> int | None:
-        """The memory that a batch takes while it is in the buffer."""
-        return self.batch_bytes
+        if (nbytes := self.batch_bytes) is not None and self._plan is not None:
+            nbytes += self._plan.item_bytes
+        capacity = self.executor.capacity(Size(rows, width, options.is_rowwise, nbytes))
+        return capacity if self.most_ahead is None else min(capacity, self.most_ahead)
 
     def _chunk_length(self) -> int:
         """A power of two, so that slots have few sizes and are reused."""

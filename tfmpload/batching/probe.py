@@ -47,7 +47,7 @@ class Probes:
         name = plan.identify(indices[0], span.epoch).name
         self._probe = Probe(next(_numbers), span.epoch, span.draw_number(rows.start), indices, name)
         # It goes along with every task, and a stream's items may be large.
-        nbytes = len(pickle.dumps(indices)) if span.indices.dtype.hasobject else 0
+        nbytes = len(pickle.dumps(indices)) if type(indices[0]) is tuple else 0
         self._rows_left = min(self._rows_left, _BYTES_OF_PROBES // (nbytes + 1))
 
     def offer(self, rows: int) -> Probe | None:
@@ -163,13 +163,17 @@ class Prober:
         return digest.digest()
 
     def _loaded_again(self, probe: Probe, task: Task, context: WorkerContext, row: int) -> Any:
-        attempts, samples = self._attempts, []
-        for place, index in enumerate(probe.indices):
-            part = Part(0, [row], [index], probe.first_draw + place - row)
-            samples.append(attempts.once(task, context, part)[-1])
-            if type(samples[-1]) is Failure:
-                return samples[-1]
+        attempts = self._attempts
+
+        def load(own_context: WorkerContext, places: slice) -> list[Any]:
+            numbered = list(enumerate(probe.indices, probe.first_draw - row))[places]
+            parts = [Part(0, [row], [index], offset) for offset, index in numbered]
+            return [attempts.once(task, own_context, part)[-1] for part in parts]
+
         if attempts.combine is None:
-            return samples[0]
+            return load(context, slice(1))[0]
+        samples = [each for own in context.spread(load, len(probe.indices)) for each in own]
+        if failure := next((each for each in samples if type(each) is Failure), None):
+            return failure
         part = Part(0, [row], probe.indices, probe.first_draw)
         return attempts.combined(task, context, part, row, samples)

@@ -40,7 +40,7 @@ class Request(NamedTuple):
     size: int  # The rows of each batch.
     first_draw: int  # See `Span`.
     draw_stride: int
-    indices: Array  # One for each of the task's rows.
+    indices: Any  # As in a `Span`, one for each of the task's rows.
     address: Any  # Of the slot, if there is a `layout`.
     layout: SlotLayout | None
     declared: Spec | None  # From `output_signature`.

@@ -173,30 +173,39 @@ class Scheduler:
     def _assign_pinned(
         self, pinned: Sequence[Work], allocate: Allocate, now: float, *, takes_turns: bool
     ) -> list[tuple[int, Message]]:
-        messages = []
+        if not pinned:
+            return []
+        messages, counts = [], Counter([each.worker for each in pinned])
+        share = len(pinned) / max(len(self.workers) + self.starting, 1)
+        is_open = [worker for worker, state in self.workers.items() if self._is_open(state, now)]
         for work in pinned:
-            if not work.waiting or (worker := self._place_for(work, pinned, now)) is None:
+            if not is_open:
+                break
+            if (
+                not work.waiting
+                or (worker := self._place_for(work, is_open, counts, share)) is None
+            ):
                 continue
             state = self.workers[worker]
             if state.messages if work.needs_idle_worker else takes_turns and state.had_pinned:
                 continue
             message = self._message(state, now)
             self._fill(state, message, [work], 1, allocate)
+            counts[worker] += work.worker != worker
             work.worker = worker
+            if not self._is_open(state, now):
+                is_open.remove(worker)
             messages.append((worker, message))
         return messages
 
-    def _place_for(self, work: Work, pinned: Sequence[Work], now: float) -> int | None:
+    def _place_for(
+        self, work: Work, is_open: list[int], counts: Counter[int | None], share: float
+    ) -> int | None:
         """Its own worker, or one that has less than its share. None while that is busy."""
         if work.worker in self.workers:
-            candidates = [work.worker]
-        else:
-            counts = Counter(each.worker for each in pinned)
-            share = len(pinned) / max(len(self.workers) + self.starting, 1)
-            candidates = sorted(
-                (w for w in self.workers if counts[w] < share), key=counts.__getitem__
-            )
-        return next((each for each in candidates if self._is_open(self.workers[each], now)), None)
+            return work.worker if work.worker in is_open else None
+        worker = min(is_open, key=counts.__getitem__)
+        return worker if counts[worker] < share else None
 
     def _message(self, state: WorkerState, now: float) -> Message:
         patience = max(_PATIENCE_SECONDS, 4.5 * self._message_seconds, 2 * self._crowded_seconds)

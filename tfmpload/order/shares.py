@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+
+from tfmpload.order.permutation import Indices
+
+MOST_TURNS = 2048  # At once. Times half the weights' sum of 2**52, that fits 64 bits.
 
 
 class Shares:
@@ -21,13 +28,36 @@ class Shares:
             heapq.heappush(heap, (light + heavy, first, (light, light + heavy, left, right)))
         self._root = heap[0][2]
 
-    def source_at(self, turn: int) -> int:
-        node = self._root
-        while type(node) is tuple:
+    def turns(self, first: int, count: int) -> dict[int, Indices]:
+        """For each source that has any of these turns, their places among them."""
+        found, forks = {}, [(self._root, first, np.arange(count))]
+        while forks:
+            node, turn, places = forks.pop()
+            if type(node) is not tuple:
+                found[node] = places
+                continue
             share, whole, left, right = node
             went_left, rest = divmod(turn * share + whole // 2, whole)
-            node, turn = (left, went_left) if rest + share >= whole else (right, turn - went_left)
-        return node  # type: ignore[no-any-return]
+            goes_left = (rest + share * np.arange(len(places))) % whole >= whole - share
+            ways = (
+                (left, went_left, places[goes_left]),
+                (right, turn - went_left, places[~goes_left]),
+            )
+            forks += [way for way in ways if len(way[2])]
+        return found
+
+    def counts(self, turns: int) -> Counter[int]:
+        """How many of the first so many turns each source has."""
+        found, forks = Counter[int](), [(self._root, turns)]
+        while forks:
+            node, turn = forks.pop()
+            if type(node) is tuple:
+                share, whole, left, right = node
+                went_left = (turn * share + whole // 2) // whole
+                forks += [(left, went_left), (right, turn - went_left)]
+            else:
+                found[node] = turn
+        return found
 
 
 def rows_of_shard(rows: int, index: int, count: int) -> tuple[int, int]:

@@ -89,6 +89,9 @@ class SizedPlan(Plan):
     def batch_idx(self, position: _At) -> int:
         return self.steps_in(position.epoch) - self.remaining(position)
 
+    def is_midway(self, position: _At) -> bool:
+        return position.offset > 0
+
     def advance(self, position: _At, batches: int) -> Position:
         while batches >= (remaining := self.remaining(position)):
             epoch, batches = position.epoch + 1, batches - remaining

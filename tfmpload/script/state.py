@@ -41,16 +41,16 @@ class Watch:
         """
         paths = []
         for (value, path, _), before, mark in self._before:
-            if isinstance(value, Iterator) or not only_counters:
-                is_opaque = mark is None and isinstance(value, Iterator)
+            if _is_iterator(value) or not only_counters:
+                is_opaque = mark is None and _is_iterator(value)
                 paths += [path] * (is_opaque or mark != mark_of(value))
             for key, now in entries_of(value).items():
-                old, is_number = before.get(key, MISSING), isinstance(now, numbers.Number)
+                old, is_number = before.get(key, MISSING), issubclass(type(now), numbers.Number)
                 is_first = old is None or old is MISSING
-                if isinstance(now, Iterator) and is_first:
+                if _is_iterator(now) and is_first:
                     paths.append(f"{path}.{key}")
                 elif not is_same(old, now) and (is_number or not (is_first or only_counters)):
-                    is_appended = old is MISSING and isinstance(value, (list, collections.deque))
+                    is_appended = old is MISSING and type(value) in (list, collections.deque)
                     paths += [] if is_appended else [f"{path}.{key}"]
         return paths
 
@@ -63,12 +63,24 @@ def _is_ours(visit: Visit) -> bool:
     return module.startswith("tfmpload.")
 
 
+def _is_iterator(value: Any) -> bool:
+    """By its type, as `isinstance` would run a proxy's code."""
+    return issubclass(type(value), Iterator)
+
+
 def is_code(value: Any) -> bool:
     return issubclass(type(value), _CODE)
 
 
 def entries_of(holder: Any) -> dict[Any, Any]:
     """A small container's members, an object's attributes, or a function's outer variables."""
+    try:
+        return _entries_of(holder)
+    except Exception:  # Another thread is changing it, or its class hides its attributes.
+        return {}
+
+
+def _entries_of(holder: Any) -> dict[Any, Any]:
     kind = type(holder)
     if kind is types.FunctionType:
         return _variables_of(holder)

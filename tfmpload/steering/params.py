@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfmpload.errors import shown
-from tfmpload.order.plan import Plan, Position
+from tfmpload.order.plan import Position, Positions
 from tfmpload.samples.draws import NO_PARAMS
 
 _MOST_BYTES = 1 << 20  # They go along with every task.
@@ -33,18 +33,24 @@ class Params:
     def restore(self, current: str, latest: str) -> None:
         self._since, self.latest, self.is_resuming = {0: current}, latest, True
 
-    def of_next_pass(self, plan: Plan, position: Position) -> str:
+    def of_next_pass(self, plan: Positions, position: Position) -> str:
         return self.at(plan, position) if self.is_resuming else self.latest
 
-    def begin_pass(self, plan: Plan, position: Position) -> str:
-        epoch, text = plan.epoch_of(position), self.of_next_pass(plan, position)
+    def begin_pass(self, plan: Positions, position: Position) -> str:
+        return self._hold(plan.epoch_of(position), self.of_next_pass(plan, position))
+
+    def begin_epoch(self, epoch: int) -> str:
+        """For a resumed pass that turns out to be this later epoch."""
+        return self._hold(epoch, self.latest)
+
+    def _hold(self, epoch: int, text: str) -> str:
         earlier = [pair for pair in self._since.items() if pair[0] < epoch][-_EPOCHS_KEPT:]
         if not earlier or earlier[-1][1] != text:
             earlier.append((epoch, text))
         self._since = dict(earlier)
         return text
 
-    def at(self, plan: Plan, position: Position) -> str:
+    def at(self, plan: Positions, position: Position) -> str:
         """Those of the batch at this position."""
         if not is_midway(plan, position) or (plan.is_endless and not self.is_resuming):
             return self.latest
@@ -52,9 +58,9 @@ class Params:
         return since[max((first for first in since if first <= epoch), default=min(since))]
 
 
-def is_midway(plan: Plan, position: Position) -> bool:
+def is_midway(plan: Positions, position: Position) -> bool:
     """Whether the position lies within a pass."""
-    return bool(plan.batch_idx(position) or (plan.is_endless and plan.global_step(position)))
+    return plan.is_midway(position) or (plan.is_endless and plan.global_step(position) > 0)
 
 
 def as_text(params: Any) -> str:

@@ -6,7 +6,9 @@ import dataclasses
 from typing import Any
 
 from tfmpload import checks
+from tfmpload.batching.batcher import Batcher
 from tfmpload.batching.options import ErrorPolicy, LoadOptions
+from tfmpload.batching.prefetch import Prefetcher
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.order.sampler import InOrder, Sampler, Shuffled
 from tfmpload.sources.arrow_values import features_restorer
@@ -15,9 +17,8 @@ from tfmpload.streams.flow import Flow
 from tfmpload.streams.job import FlowJob, Sources, read_name
 from tfmpload.streams.mix import Mix, whole_weights
 from tfmpload.streams.pack import Pack
-from tfmpload.streams.packing import PackedPlan, Packing
+from tfmpload.streams.packing import PackedPlan, Packer
 from tfmpload.streams.plan import FlowPlan
-from tfmpload.streams.prefetch import FlowPrefetcher
 from tfmpload.streams.stream import Stream
 
 
@@ -51,7 +52,7 @@ def flow_of(source: Any, pack: Pack | None, sampler: Sampler, **order: Any) -> F
 
 def assembled(
     flow: Flow, pack: Pack | None, options: LoadOptions, policy: ErrorPolicy, workers: WorkerOptions
-) -> tuple[FlowPlan | PackedPlan, FlowPrefetcher | Packing]:
+) -> tuple[FlowPlan | PackedPlan, Prefetcher, Batcher]:
     columns = [
         each.parts if isinstance(each, Stream) else options.to_read(each) for each in flow.sources
     ]
@@ -68,17 +69,19 @@ def assembled(
     }
     options = dataclasses.replace(options, source=Sources(columns, restorers), reads=reads)
     if pack is None:
-        if not (plan := FlowPlan(flow)).steps and plan.steps is not None:
+        if not (plan := FlowPlan(flow, policy)).steps and plan.steps is not None:
             raise ValueError(
                 f"drop_remainder=True leaves no batch: an epoch has {flow.length} samples, and a "
                 f"global batch {plan.stride}. Use a smaller batch_size."
             )
-        return plan, FlowPrefetcher(FlowJob(options, policy), workers, flow)
+        prefetcher = Prefetcher(FlowJob(options, policy), workers, flow.batch_size)
+        return plan, prefetcher, prefetcher
     if policy.on_error == "drop":  # Either way, the next samples take a bad one's place.
         policy = dataclasses.replace(policy, on_error="replace")
-    packed = PackedPlan(flow)
-    bundles = FlowPrefetcher(FlowJob(options, policy, pack), workers, packed.bundles.flow)
-    return packed, Packing(pack, bundles, policy.max_errors, flow.batch_size)
+    packed = PackedPlan(flow, policy)
+    unlimited = dataclasses.replace(workers, capacity=None)
+    prefetcher = Prefetcher(FlowJob(options, policy, pack), unlimited, packed.bundles.batch_size)
+    return packed, prefetcher, Packer(pack, prefetcher, flow.batch_size, workers.capacity)
 
 
 def _check_shards(flow: Flow, pack: Pack | None) -> None:

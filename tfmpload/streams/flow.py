@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfmpload.executor.failure import short_repr
-from tfmpload.order.items import NUMBER, PART, SOURCE, Item
+from tfmpload.order.items import DRAW, EPOCH, LANE, NUMBER, PART, SOURCE, Item
+from tfmpload.order.permutation import Indices
 from tfmpload.order.sampler import InOrder, Sampler
-from tfmpload.streams.reading import Route, Spot
+from tfmpload.streams.block import Route, Spot
 from tfmpload.streams.replica import Carried
 from tfmpload.streams.stream import Stream
+
+BLANK = b""  # In place of an item's data, where `Pack` is not to load it.
 
 
 class Share(NamedTuple):
@@ -45,6 +51,22 @@ class Places(NamedTuple):
 # The place before an item. Few are ever asked for, so it is a function and its argument. In front
 # of those stands the epoch.
 Later = tuple[int, Callable[[Any], Any], Any]
+
+
+class Progress(NamedTuple):
+    """The inside of a position."""
+
+    place: Later
+    samples: int = 0  # Those of the epoch that lie before it; of an endless flow, all so far.
+    skip: int = 0  # Items at the place that `skip_epoch` has passed over.
+    done: Collection[int] = ()  # The keys of later items that need no loading.
+
+
+def keys_of(table: Indices) -> list[int]:
+    """Each tells an item from all others nearby. The bits from 44 on are its source and lane."""
+    own = (table[:, DRAW] + table[:, EPOCH] * 0x9E3779B97F5) & (1 << 44) - 1
+    lanes = np.maximum(table[:, SOURCE], 0) << 12 | table[:, LANE]
+    return (lanes.astype(object) << 44 | own.astype(object)).tolist()  # type: ignore[no-any-return]
 
 
 def known(value: Any, epoch: int = 0) -> Later:
@@ -80,11 +102,11 @@ class Flow:
     def is_shuffled(self) -> bool:
         return not isinstance(self.sampler, InOrder)
 
-    @property
+    @functools.cached_property
     def streams(self) -> list[Stream]:
         return [each for each in self.sources if isinstance(each, Stream)]
 
-    @property
+    @functools.cached_property
     def is_endless(self) -> bool:
         return self.length is None if self.is_mix else any(each.endless for each in self.streams)
 
@@ -101,6 +123,10 @@ class Flow:
     def lanes(self, source: Any) -> int:
         if isinstance(source, Stream):
             return source.lanes
+        return self._lanes_of_sized
+
+    @functools.cached_property
+    def _lanes_of_sized(self) -> int:
         return math.gcd(*(each.interleave for each in self.streams)) if self.is_endless else 1
 
     def own_lanes(self, source: Any) -> range:

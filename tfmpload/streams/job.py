@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +16,12 @@ from tfmpload.script.generators import Generators
 from tfmpload.sources.arrow_values import Restore
 from tfmpload.sources.columns import Composite
 from tfmpload.sources.guard import guarded
+from tfmpload.streams.block import Read
+from tfmpload.streams.flow import BLANK
+from tfmpload.streams.item_pickles import names_of_code
 from tfmpload.streams.opening import StreamCode
 from tfmpload.streams.pack import NOTHING, Pack, flat_sample
-from tfmpload.streams.plan import BLANK
-from tfmpload.streams.reading import Read, Readers
+from tfmpload.streams.reading import Readers
 from tfmpload.streams.seeds import UserSeeds
 
 
@@ -57,7 +60,7 @@ class FlowJob(BatchJob):
 
     def __init__(self, options: LoadOptions, policy: ErrorPolicy, pack: Pack | None = None) -> None:
         super().__init__(options, policy)
-        self._pack = pack
+        self._pack, self._name = pack, secrets.token_hex(4)
 
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Any]]:
         if type(task.body) is Read:
@@ -80,7 +83,7 @@ class FlowJob(BatchJob):
             if (name := read_name(source, len(columns))) in parts:
                 own = guarded(column, self.generators.key_types)
                 streams[source] = StreamCode(name, own, parts[name], self.generators, self._seeds)
-        self._readers = Readers(streams, self.policy.retries)
+        self._readers = Readers(streams, self.policy.retries, names_of_code(self._name, parts))
         if self._pack is not None:
             load = functools.partial(flat_sample, self._pack, self._attempts.load)
             self._attempts = self._attempts._replace(load=load)

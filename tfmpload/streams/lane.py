@@ -11,8 +11,8 @@ from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import ALL_ROWS, Slot, Task
 from tfmpload.executor.work import Allocate, Work, task_ids
-from tfmpload.order.items import DATA, Item
-from tfmpload.streams.reading import Block, Entry, Read, Route, Spot, Stored
+from tfmpload.order.items import Item
+from tfmpload.streams.block import Block, Read, Route, Segment, Spot
 
 _SMALLEST_SLOT = 4 << 20
 
@@ -23,8 +23,8 @@ class Lane(Work):
     """Work without end, one task at a time. Its rows are the next steps, so a crash has its item.
 
     The dispatcher adds what has been read, and the consumer takes that over all at once, both
-    under the buffer's lock. `entries` is the consumer's alone. Each side holds up to `room`: so
-    many items, or so many bytes.
+    under the buffer's lock. `segments` is the consumer's alone. Each side holds up to `room`: so
+    many items, or so many bytes. `oldest` is the id of the first lane that was opened with it.
     """
 
     is_pinned = True
@@ -36,32 +36,42 @@ class Lane(Work):
         spot: Spot,
         room: tuple[int, int],
         name: Callable[[Item], str],
+        oldest: int | None,
     ) -> None:
         super().__init__(1)
         self.id, self.route = next(_ids), route
         self.carried = route.carried  # For the next epoch, once it is over.
-        self.entries: deque[Entry] = deque()
+        self.oldest = self.id if oldest is None else oldest
+        self.segments: deque[Segment] = deque()
         self._buffer, self._spot, self._room, self._name = buffer, spot, room, name
-        self._read: list[Entry] = []
-        self._read_bytes = self._largest = 0
+        self._read: list[Segment] = []
+        self._read_items = self._read_bytes = self._largest = 0
         self._row = 0  # That of the next step. Rows are counted on only while one has crashed.
         self._slot: Slot | None = None
         self._is_running = False
         self._update()
 
-    def has_entry(self) -> bool:
-        """Whether `entries` has one, after taking over what has been read."""
-        if not self.entries and self._read:
+    def has_segment(self) -> bool:
+        """Whether `segments` has one, after taking over what has been read."""
+        if not self.segments and self._read:
             with self._buffer.lock:
-                self.entries, self._read, self._read_bytes = deque(self._read), [], 0
+                self.segments, self._read = deque(self._read), []
+                self._read_items = self._read_bytes = 0
                 self._update()
                 self._buffer.offer()
-        return bool(self.entries)
+        return bool(self.segments)
+
+    def take(self, most: int) -> Segment:
+        """The first segment, or so many items of it."""
+        if most >= len(self.segments[0].data):
+            return self.segments.popleft()
+        front, self.segments[0] = self.segments[0].split(most)
+        return front
 
     @property
     def is_over(self) -> bool:
         with self._buffer.lock:
-            return self._is_read and not self._read and not self.entries
+            return self._is_read and not self._read and not self.segments
 
     @property
     def is_ready(self) -> bool:
@@ -76,11 +86,11 @@ class Lane(Work):
         return bool(self.crashed)
 
     def name(self, row: int) -> str:
-        return f"{self._name(self.route.entry(self._spot, None)[0])} or a later one"
+        return f"{self._name(self.route.item_at(self._spot))} or a later one"
 
     def claim(self, most: int, allocate: Allocate) -> Task:
         """Stops short of a step that has crashed, which then gets a task of its own."""
-        steps = self._room[0] - len(self._read)
+        steps = self._room[0] - self._read_items
         if crashed := [row for row in self.crashed if row >= self._row]:
             steps = min(steps, max(min(crashed) - self._row, 1))
         self._is_running, self.waiting = True, []
@@ -91,18 +101,18 @@ class Lane(Work):
         slot = allocate(nbytes) if self._largest else None
         # In the caller, a slot is no memory that the workers which load could see.
         self._slot = slot = slot if slot and slot.address is not slot.memory else None
-        living = tuple([cast(Lane, lane).id for lane in self._buffer.pinned])
         room = self._room[1] - self._read_bytes
-        request = Read(self.id, living, self.route, self._spot, slot and slot.address, room)
+        request = Read(self.id, self.oldest, self.route, self._spot, slot and slot.address, room)
         return Task(next(task_ids), rows, request, in_place=True, alone=bool(self.crashed))
 
     def accept(self, rows: list[int], result: Block) -> None:
-        for item, _ in result.entries if self._slot else ():
-            if type(item[DATA]) is Stored:
-                item[DATA].slot = self._slot
-        self._read += result.entries
+        for stored in result.stored:
+            stored.slot = self._slot
+        for segment in result.segments:
+            self._read_items += len(segment.data)
+            self._read_bytes += segment.nbytes
+        self._read += result.segments
         self.carried = result.carried
-        self._read_bytes += result.nbytes
         self._spot, self._largest = result.spot, max(result.largest, self._largest * 7 // 8)
         self._row += len(rows)
         for row in list(self.crashed):
@@ -116,7 +126,7 @@ class Lane(Work):
         self._update()
 
     def fail(self, row: int, failure: Failure) -> None:
-        self._read.append(self.route.entry(self._spot, failure))
+        self._read.append(self.route.failed_at(self._spot, failure))
         self._spot, self._row = self.route.next_part(self._spot), 0
         for each in list(self.crashed):
             self.reset_crashes(each)
@@ -131,7 +141,7 @@ class Lane(Work):
         return self._spot[0] >= self.route.parts
 
     def _update(self) -> None:
-        has_room = 2 * len(self._read) < self._room[0] and 2 * self._read_bytes < self._room[1]
+        has_room = 2 * self._read_items < self._room[0] and 2 * self._read_bytes < self._room[1]
         self.waiting = (
             [self._row] if has_room and not self._is_running and not self._is_read else []
         )

@@ -13,7 +13,7 @@ import numpy as np
 from tfmpload import checks
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.functions import Function
-from tfmpload.samples.arrays import Unfit, to_array
+from tfmpload.samples.arrays import Array, Unfit, to_array
 from tfmpload.samples.composites import as_dict
 
 OWN_KEYS = ("segment_ids", "positions")
@@ -52,7 +52,7 @@ class Pack(checks.Settled):
 
 
 def flat_sample(pack: Pack, load: Function | None, item: Any) -> tuple[str, bytes, int] | Failure:
-    """The sample's `Fields` as text, its arrays one after the other, and their length."""
+    """The sample's `Fields` as text, its tokens as records of those, and their number."""
     if item is NOTHING:
         return _EMPTY
     sample = item if load is None else load(item)
@@ -69,6 +69,18 @@ def flat_sample(pack: Pack, load: Function | None, item: Any) -> tuple[str, byte
 @functools.lru_cache(maxsize=64)
 def fields_of(text: str) -> Fields:
     return tuple((key, np.dtype(dtype), is_python) for key, dtype, is_python in json.loads(text))
+
+
+@functools.lru_cache(maxsize=64)
+def record_of(fields: Fields) -> np.dtype[Any]:
+    return np.dtype([(f"f{n}", dtype.newbyteorder("=")) for n, (_, dtype, _) in enumerate(fields)])
+
+
+def records(fields: Fields, arrays: list[Array]) -> bytes:
+    tokens = np.empty(len(arrays[0]), record_of(fields))
+    for number, array in enumerate(arrays):
+        tokens[f"f{number}"] = array
+    return tokens.tobytes()
 
 
 def _flat(pack: Pack, sample: Mapping[Any, Any]) -> tuple[str, bytes, int]:
@@ -88,8 +100,7 @@ def _flat(pack: Pack, sample: Mapping[Any, Any]) -> tuple[str, bytes, int]:
             f"has {length} tokens, and a row only {pack.length} places.\n"
             "Cut it in load(), or pass Pack(..., split=True)."
         )
-    data = b"".join([array.tobytes() for array in arrays])
-    return (_text(tuple(fields)), data, length) if length else _EMPTY
+    return (_text(own := tuple(fields)), records(own, arrays), length) if length else _EMPTY
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import operator
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,6 +35,7 @@ HOW_TO_REPEAT = (
     "shuffles a list in place, and pass shuffle=True to the loader."
 )
 
+_MODULES = sys.modules
 _MOST_BETWEEN_MARKS = 256
 _CHECKED_AFTER_A_SEEK = 16  # Items. One alone may match by chance, as a blank line does.
 
@@ -57,6 +59,7 @@ class OpenPart:
         self._items: Iterator[Any] | None = None
         self._stateful: list[Any] = []
         self._next_mark = 0
+        self._plain_until = 0  # The items before this one need nothing but to be counted.
         self._marking: tuple[int, list[Any], int, list[Leaves]] | None = None
         self._chain: int | None = None
         self._unchecked = mark
@@ -68,9 +71,15 @@ class OpenPart:
         """An item, `BEHIND` or `END`."""
         if self._items is None:
             self._items = self._start()
-        number = self.number
-        states = self._before_item() if self._stateful else None
-        item = next(self._items, END)
+        if (number := self.number) < self._plain_until:
+            item, states, generators = next(self._items, END), None, self._generators
+            if item is not END and (not generators or len(_MODULES) == generators.modules_seen):
+                self.number = number + 1
+                return item
+        else:
+            states = self._before_item() if self._stateful else None
+            item = next(self._items, END)
+        self._wanted, self._plain_until = max(self._wanted, number), 0
         if self._drew_unseeded(context):
             return self._begin_anew()
         if item is END:
@@ -104,6 +113,9 @@ class OpenPart:
         if number < self._wanted:
             return BEHIND
         self._wanted = number + 1
+        if not (self._marking or self._user_seeds or self._unchecked):
+            is_marked = self._stateful or self._chain is not None
+            self._plain_until = self._next_mark if is_marked else sys.maxsize
         return item
 
     def pause(self) -> None:

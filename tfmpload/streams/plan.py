@@ -2,54 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any
 
-import numpy as np
-
-from tfmpload.order.items import DRAW, EPOCH, LANE, OWN_EPOCH, SOURCE, Item, index_of
+from tfmpload.batching.options import ErrorPolicy
+from tfmpload.executor.buffer import Buffer
+from tfmpload.order.items import DRAW, EPOCH, OWN_EPOCH, SOURCE, Item, Items, index_of
 from tfmpload.order.permutation import derive_key
-from tfmpload.order.plan import Identity, Span
+from tfmpload.order.plan import Identity, Plan, Span
 from tfmpload.order.shares import rows_of_shard
-from tfmpload.streams.flow import Flow, LanePlace, Later, Places, known, worked_out
+from tfmpload.streams.cutter import Batch
+from tfmpload.streams.flow import BLANK, Flow, LanePlace, Later, Places, Progress, known, worked_out
+from tfmpload.streams.lane import Lane
+from tfmpload.streams.track import MOST_AHEAD, Track, check_repeatable
 from tfmpload.streams.trail import At, TrailPlan
 
-MOST_PLANNED = 1024
 
-BLANK = b""  # In place of an item's data, where `Pack` is not to load it.
+class FlowPlan(TrailPlan, Plan):
+    """With `leaves_blanks`, a bad item's stand-in is no other item, but `BLANK`."""
 
+    kept = 4 * MOST_AHEAD
 
-class Progress(NamedTuple):
-    """The inside of a position."""
-
-    place: Later
-    samples: int = 0  # Those of the epoch that lie before it; of an endless flow, all so far.
-    skip: int = 0  # Items at the place that `skip_epoch` has passed over.
-    done: Collection[int] = ()  # The `item_key`s of later items that need no loading.
-
-
-class Batch(NamedTuple):
-    """A global batch."""
-
-    position: At
-    items: list[Item]
-    peers: list[Item]  # What may stand in for a bad item.
-    failures: list[Item]  # Of reading, which `on_error` has passed over.
-    ends_epoch: bool
-
-
-class FlowPlan(TrailPlan):
-    """`planned` has the batches that have been cut, by step. Only the consumer uses it.
-
-    With `leaves_blanks`, a bad item's stand-in is no other item, but `BLANK`.
-    """
-
-    kept = 4 * MOST_PLANNED
-
-    def __init__(self, flow: Flow, *, leaves_blanks: bool = False) -> None:
-        self.flow, self.leaves_blanks = flow, leaves_blanks
-        self.planned: dict[int, Batch] = {}
+    def __init__(self, flow: Flow, policy: ErrorPolicy, *, leaves_blanks: bool = False) -> None:
+        self.flow, self.policy, self.leaves_blanks = flow, policy, leaves_blanks
         self.seed, self.batch_size = flow.seed, flow.batch_size
         self.is_endless, self.is_sharded = flow.is_endless, flow.shard_count > 1
         self.has_only_full_batches = flow.drop_remainder
@@ -59,6 +35,59 @@ class FlowPlan(TrailPlan):
             self.length = flow.length - flow.length % self.stride * flow.drop_remainder
             self.steps = -(-self.length // self.stride)
         self.start = self.begin(0, 0, 0, self.afresh(0))
+        self._track: Track | None = None
+        self._has_read = False
+        self._repeatable: set[int] = set()  # The sources that have been tried.
+
+    @property
+    def item_bytes(self) -> int:
+        return track.batch_bytes if (track := self._track) else 0
+
+    def attach(self, position: At, buffer: Buffer) -> bool:
+        if is_new := self._track is None or not self._track.reaches(position, buffer):
+            self.detach()
+            for lane in list(buffer.pinned):  # Ctrl-C may have left one behind.
+                buffer.unpin(lane)
+            self._track = Track(self, position, buffer)
+        assert self._track is not None
+        self._track.move_to(position.step)
+        return is_new
+
+    def detach(self) -> None:
+        track, self._track = self._track, None
+        if track is not None:
+            track.close()
+
+    def awaited(self, position: At) -> Lane | None:
+        track, self._has_read = self._track, True
+        assert track is not None
+        if (lane := track.cut_up_to(position.step + 1)) is None and track.end <= position.step:
+            error, buffer = track.error, track.buffer
+            self.detach()  # The next read tries again.
+            if error is not None:
+                raise error
+            self.attach(position, buffer)  # The epoch is over, and this is the next one.
+            return self.awaited(position)
+        return lane
+
+    def is_known(self, position: At) -> bool:
+        if (track := self._track) is not None:
+            track.cut_up_to(position.step + 1)
+        return track is not None and position.step < track.end
+
+    def check_resumable(
+        self, position: At, running: Callable[[], AbstractContextManager[Any]], *, anywhere: bool
+    ) -> None:
+        """Only a status asks for this, as a second reading would take items away from a queue."""
+        if len(self._repeatable) == len(self.flow.streams):
+            return
+        for source, lanes in enumerate(self.places(position.inner).sources):
+            places = [each for each in lanes.values() if isinstance(each, LanePlace)]
+            begun = [each for each in places if self._has_read and (each.spot[1] or each.share)]
+            if source not in self._repeatable and (own := begun or places * anywhere):
+                with running() as (executor, buffer):
+                    check_repeatable(self.flow, source, own[0], executor, buffer)
+                self._repeatable.add(source)
 
     def afresh(self, epoch: int, earlier: Later | None = None) -> Progress:
         """An iterable is then as it was at the `earlier` place."""
@@ -80,6 +109,9 @@ class FlowPlan(TrailPlan):
         left = max(self.length - progress.samples, 0)
         return left - left % self.stride * self.flow.drop_remainder
 
+    def is_midway(self, position: At) -> bool:
+        return position.batch_idx > 0 or (position.inner.samples > 0 and not self.is_endless)
+
     def remaining(self, position: At) -> int | None:
         if self.length is None:
             return super().remaining(position)
@@ -96,11 +128,13 @@ class FlowPlan(TrailPlan):
         return self.begin(position.step, epoch, 0, inner)
 
     def span(self, position: At, most: int) -> Span:
-        """Only for batches that are `planned`. One with failures comes alone."""
-        batches = [self.planned[position.step]]
-        while len(batches) < most and not _comes_alone(batches[0]):
-            following = self.planned.get(position.step + len(batches))
-            if following is None or _comes_alone(following):
+        """Only for a position that is known."""
+        assert self._track is not None
+        self._track.cut_up_to(position.step + most)
+        batches = [(planned := self._track.batches)[position.step]]
+        while len(batches) < most and not batches[0].comes_alone:
+            following = planned.get(position.step + len(batches))
+            if following is None or following.comes_alone:
                 break
             batches.append(following)
         del batches[1 << len(batches).bit_length() - 1 :]  # So that slots have few sizes.
@@ -109,7 +143,9 @@ class FlowPlan(TrailPlan):
         return self._span(batches, *own)
 
     def example(self, position: At) -> Span:
-        return self._span([self.planned[position.step]], 0, 1)._replace(ends_epoch=False)
+        assert self._track is not None
+        span = self._span([self._track.batches[position.step]], 0, 1)
+        return span._replace(ends_epoch=False, unread=())
 
     def rows_of_every_batch(self) -> int | None:
         is_full = self.is_endless or (self.length is not None and self.length % self.stride == 0)
@@ -117,11 +153,12 @@ class FlowPlan(TrailPlan):
 
     def stand_in(self, span: Span, row: int, bad: Collection[Item]) -> Item | None:
         """A later item, or one of the same batch. It is from the same source if that has any."""
-        own = span.indices[row]
+        own = span.indices.item(row)
         if self.leaves_blanks:
             return (*own[:-1], BLANK)
         tried = {(item[SOURCE], index_of(item)) for item in bad}
-        peers = [p for p in span.peers[row // span.size] if (p[SOURCE], index_of(p)) not in tried]
+        peers = span.peers[row // span.size].tolist()
+        peers = [peer for peer in peers if (peer[SOURCE], index_of(peer)) not in tried]
         peers = [peer for peer in peers if peer[SOURCE] == own[SOURCE]] or peers
         key = derive_key(self.seed, "replace", own[DRAW], len(bad))
         return (own[DRAW], *peers[key % len(peers)][1:]) if peers else None
@@ -132,8 +169,7 @@ class FlowPlan(TrailPlan):
 
     def _span(self, batches: list[Batch], first: int, size: int) -> Span:
         position, flow = batches[0].position, self.flow
-        items = itertools.chain.from_iterable(each.items[first : first + size] for each in batches)
-        indices = np.fromiter(items, object, len(batches) * size)
+        items = Items.joined([each.items[first : first + size] for each in batches])
         # The items bring their own draws. These are for `collate`.
         if flow.is_endless:
             epoch, key = OWN_EPOCH, derive_key(self.seed, "host", flow.shard_index)
@@ -142,16 +178,5 @@ class FlowPlan(TrailPlan):
             key = derive_key(self.seed, "epoch", 0 if flow.same_each_epoch else epoch)
         number = (key >> 2) + position.inner.samples + first
         ends_epoch, peers = batches[0].ends_epoch, [each.peers for each in batches]
-        return Span(
-            position, epoch, len(batches), size, indices, number, self.stride, ends_epoch, peers
-        )
-
-
-def item_key(item: Item) -> int:
-    """Tells an item from all others nearby. The bits from 44 on are its source and lane."""
-    own = (item[DRAW] + item[EPOCH] * 0x9E3779B97F5) & (1 << 44) - 1
-    return ((item[SOURCE] or 0) << 12 | item[LANE]) << 44 | own  # type: ignore[no-any-return]
-
-
-def _comes_alone(batch: Batch) -> bool:
-    return batch.ends_epoch or bool(batch.failures)
+        rows = len(batches), size, items, number, self.stride
+        return Span(position, epoch, *rows, ends_epoch, peers, batches[0].unread)

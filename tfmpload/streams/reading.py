@@ -5,135 +5,58 @@ A lane is every so-manyth part of one epoch's order. Each step of it gives an it
 
 from __future__ import annotations
 
-import functools
 import os
-import pickle
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from tfmpload.batching.attempts import pause_before_retry
 from tfmpload.executor.failure import Failure, end_forked_child
 from tfmpload.executor.protocol import ALL_ROWS, MESSAGE_SECONDS, Task, WorkerContext
 from tfmpload.order.items import Item
-from tfmpload.order.permutation import derive_key, permute
 from tfmpload.script.notices import Notices
+from tfmpload.streams.block import Block, Read, Segment, Spot, Stored
 from tfmpload.streams.comparing import Likeness
+from tfmpload.streams.item_pickles import ItemPickler
 from tfmpload.streams.opening import Opener, StreamCode, Unrepeatable
-from tfmpload.streams.part import BEHIND, END, HOW_TO_REPEAT, NEW_BITS, Mark, OpenPart
-from tfmpload.streams.replica import Carried
+from tfmpload.streams.part import BEHIND, END, HOW_TO_REPEAT, NEW_BITS, OpenPart
 
 LARGE_BYTES = 1 << 15  # An item of this size goes through shared memory.
 
 _MOST_SENT_BYTES = 1 << 20
-_PARTS_AT_ONCE = 4096
-
-Spot = tuple[int, int, "Mark | None"]  # A part's place in the epoch's order, and an item's number.
-Entry = tuple[Item, Spot]
-
-
-class Route(NamedTuple):
-    """Which parts a lane reads."""
-
-    seed: int
-    source: int | None
-    epoch: int
-    random_epoch: int  # The one whose order and draws it has.
-    parts: int
-    lanes: int
-    is_shuffled: bool
-    carried: Carried
-    is_trial: bool = False  # It gives no item, and only a failure if the part is not repeatable.
-
-    def part_at(self, place: int) -> int:
-        if not self.is_shuffled:
-            return place
-        block, place = divmod(place, _PARTS_AT_ONCE)
-        return _shuffled_parts(self, block)[place]
-
-    def head(self, place: int) -> Item:
-        """The part's item 0, without its number and data."""
-        part = self.part_at(place)
-        draw = derive_key(self.seed, "part", str(self.source), self.random_epoch, part) >> 2
-        return draw, self.source, self.epoch, place % self.lanes, part
-
-    def entry(self, spot: Spot, data: Any) -> Entry:
-        draw, *head = self.head(spot[0])
-        return (draw + spot[1], *head, spot[1], data), spot
-
-    def next_part(self, spot: Spot) -> Spot:
-        return spot[0] + self.lanes, 0, None
-
-
-@functools.lru_cache(maxsize=16)
-def _shuffled_parts(route: Route, block: int) -> list[int]:
-    key = derive_key(route.seed, "parts", str(route.source), route.random_epoch)
-    places = np.arange(block * _PARTS_AT_ONCE, min((block + 1) * _PARTS_AT_ONCE, route.parts))
-    return permute(key, route.parts, places).tolist()  # type: ignore[no-any-return]
-
-
-class Stored:
-    """A large item's pickle in shared memory. In the parent it keeps its slot reserved."""
-
-    def __init__(self, address: Any, start: int, end: int) -> None:
-        self.address, self.start, self.end = address, start, end
-        self.slot: object = None
-
-    def __len__(self) -> int:
-        return self.end - self.start
-
-    def __reduce__(self) -> Any:
-        return Stored, (self.address, self.start, self.end)
-
-
-class Read(NamedTuple):
-    """The body of a lane's task, whose rows are its next steps."""
-
-    lane: int  # An id, which no other lane of this process has had.
-    living: tuple[int, ...]  # The ids of those that are still wanted.
-    route: Route
-    spot: Spot
-    address: Any  # Of a slot for large items, if the lane has had any.
-    most_bytes: int
-
-
-class Block(NamedTuple):
-    entries: list[Entry]
-    spot: Spot  # Where the lane goes on.
-    nbytes: int
-    largest: int
-    has_caught_up: bool  # False while it still reads a part again, up to the spot.
-    carried: Carried  # For the next epoch, once the lane has been read.
 
 
 class Readers:
     """The lanes that are open in one worker. One thread at a time has each of them."""
 
-    def __init__(self, streams: dict[int, StreamCode], retries: int) -> None:
-        self.streams, self.retries = streams, retries
+    def __init__(self, streams: dict[int, StreamCode], retries: int, names: dict[int, str]) -> None:
+        self.streams, self.retries, self.names = streams, retries, names
         self.notices = Notices()
         self._open: dict[int, _Reader] = {}
+        self._oldest: dict[int | None, int] = {}  # By source.
 
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Block]]:
         request: Read = task.body
-        for lane in list(self._open):
-            if lane < max(request.living, default=0) and lane not in request.living:
-                self._open.pop(lane, None)
+        if request.oldest > self._oldest.get(source := request.route.source, 0):
+            self._oldest[source] = request.oldest
+            self._close(source, request.oldest)
         reader = self._open.pop(request.lane, None)
         if reader is None or reader.spot[:2] != request.spot[:2]:
             reader = _Reader(request, self)
         result = reader.read(task, context)
         if request.route.is_trial and not reader.has_read_a_copy:
             # It may have moved a file or a list that they read, so they go back to their marks.
-            for lane, other in list(self._open.items()):
-                if other.route.source == request.route.source:
-                    self._open.pop(lane, None)
+            self._close(source, request.lane)
         if reader.spot[0] < request.route.parts:
             self._open[request.lane] = reader
         yield result
+
+    def _close(self, source: int | None, below: int) -> None:
+        for lane, reader in list(self._open.items()):
+            if reader.route.source == source and lane < below:
+                self._open.pop(lane, None)
 
 
 class _Reader:
@@ -143,55 +66,86 @@ class _Reader:
         self._carried, self.has_read_a_copy = request.route.carried, False
         self._retries, self._failures = owner.retries, 0
         self._part: OpenPart | None = None
+        self._pickler = ItemPickler(owner.names)
         self._at: list[Any] = []  # The context, the task and the row of the current step.
 
     def read(self, task: Task, context: WorkerContext) -> tuple[int, Block]:
         """Stops at the task's last row, and once its time or its room is used up."""
         block, done = _Writer(task.body, context), 0
-        deadline = time.monotonic() + MESSAGE_SECONDS
         if self._part is not None:
             self._part.resume()
-        while done < len(task.rows) and self.spot[0] < self.route.parts and not block.is_full:
-            done += self._step(task, context, task.rows[done], block)
-            if time.monotonic() > deadline:
+        while done < len(task.rows) and self.spot[0] < self.route.parts and block.room > 0:
+            done += self._steps(task, context, task.rows[done:], block)
+            if time.monotonic() > block.deadline:
                 break
         block.end_if_forked()
         if self._part is not None:
             self._part.pause()
-        has_caught_up = done > 0 or not self._is_behind
-        sizes = block.nbytes, block.largest
-        return done, Block(block.entries, self.spot, *sizes, has_caught_up, self._carried)
+        state = self.spot, block.largest, done > 0 or not self._is_behind, self._carried
+        return done, Block(block.segments, block.stored, *state)
 
     @property
     def _is_behind(self) -> bool:
         return self.spot[1] > (self._part.number if self._part else 0)
 
-    def _step(self, task: Task, context: WorkerContext, row: int, block: _Writer) -> bool:
-        """False if it has got no further, as when it reads an item again."""
+    def _steps(self, task: Task, context: WorkerContext, rows: list[int], block: _Writer) -> int:
+        """Reads on in one part. Returns how far it has got: an item that is read again is no step.
+
+        The loop runs for every item, so it looks up nothing that a local variable can hold.
+        """
         place, number, mark = self.spot
-        self._at[:] = context, task.id, ALL_ROWS if self._is_behind else row
-        context.begin(task.id, self._at[2])
         if (part := self._part) is None:
             self._head = self.route.head(place)
             part = self._part = OpenPart(self._opener(place), self._notices, number, mark)
+        at, begin, task_id, read, clock = (
+            self._at,
+            context.begin,
+            task.id,
+            part.next,
+            time.monotonic,
+        )
+        at[:], dumps, deadline = (context, task_id, None), self._pickler.dumps, block.deadline
+        first, data, room, item = number, list[Any](), block.room, BEHIND
         try:
-            if self.route.is_trial:
-                return self._try(part.opener)
-            if (item := part.next(context)) is END:
+            for row in [ALL_ROWS] if self._is_behind else rows:
+                at[2] = row
+                begin(task_id, row)
+                if self.route.is_trial:
+                    self._try(part.opener)
+                    return 1
+                if (item := read(context)) is BEHIND or item is END:
+                    break
+                if part.mark is not mark:
+                    block.add(self._head, (place, number, mark), data)
+                    number, mark, data = number + len(data), part.mark, []
+                try:
+                    pickled: Any = dumps(item)
+                except Exception as error:
+                    block.add(self._head, (place, number, mark), data)
+                    number, data = number + len(data), [block.unpicklable(error)]
+                    break
+                if (size := len(pickled)) >= LARGE_BYTES:
+                    data.append(block.shared(pickled))
+                    break
+                data.append(pickled)
+                if (room := room - size) <= 0 or clock() > deadline:
+                    break
+            if item is END:
                 self._carried = part.opener.carried_on()
         except BaseException as error:
-            return self._fail(error, context, block)
-        if item is BEHIND:
-            return False
-        self._failures = 0
+            count = self._note(block, (place, number, mark), data) - first
+            return count + self._fail(error, context, block)
+        count = self._note(block, (place, number, mark), data) - first
         if item is END:
-            self._part, self.spot = None, self.route.next_part(self.spot)
-            return True
-        draw, source, epoch, lane, index = self._head
-        own = draw + number, source, epoch, lane, index, number, block.stored(item)
-        block.entries.append((own, (place, number, part.mark)))
-        self.spot = place, number + 1, part.mark
-        return True
+            self._part, self.spot, self._failures = None, self.route.next_part(self.spot), 0
+        return count + (item is END)
+
+    def _note(self, block: _Writer, spot: Spot, data: list[Any]) -> int:
+        """Returns the number of the item after these."""
+        block.add(self._head, spot, data)
+        if data:
+            self.spot, self._failures = (spot[0], spot[1] + len(data), spot[2]), 0
+        return self.spot[1]
 
     def _opener(self, place: int) -> Opener:
         route, parts, index = self.route, self._code.parts, self.route.part_at(place)
@@ -210,7 +164,7 @@ class _Reader:
             lambda: at[0].begin(*at[1:]),
         )
 
-    def _try(self, opener: Opener) -> bool:
+    def _try(self, opener: Opener) -> None:
         likeness, self.has_read_a_copy = opener.repeats(), opener.replica is not None
         if likeness is Likeness.OTHER_ITEMS:
             raise Unrepeatable(
@@ -220,9 +174,8 @@ class _Reader:
         if likeness is Likeness.OTHER_BITS:
             self._notices.say(NEW_BITS)
         self._part, self.spot = None, (self.route.parts, 0, None)
-        return True
 
-    def _fail(self, error: BaseException, context: WorkerContext, block: _Writer) -> bool:
+    def _fail(self, error: BaseException, context: WorkerContext, block: _Writer) -> int:
         failure, self._part = Failure.of(error, context), None
         if isinstance(error, Unrepeatable):
             failure = Failure(str(error), is_fatal=True)
@@ -230,52 +183,53 @@ class _Reader:
             context.rest()
             pause_before_retry(self._failures)
             self._failures += 1
-            return False
-        block.entries.append(self.route.entry(self.spot, failure))
+            return 0
+        block.segments.append(self.route.failed_at(self.spot, failure))
         self._failures, self.spot = 0, self.route.next_part(self.spot)
-        return True
+        return 1
 
 
 class _Writer:
-    """Pickles each item at once, because `read` may go on to change it."""
+    """Gathers a block. Each item is pickled at once, because `read` may go on to change it."""
 
     def __init__(self, request: Read, context: WorkerContext) -> None:
-        self.entries: list[Entry] = []
-        self.nbytes = self.largest = 0
-        self.is_full = False
-        self._request, self._context = request, context
+        self.segments: list[Segment] = []
+        self.stored: list[Stored] = []
+        self.largest = self._nbytes = self._used = 0
+        self.deadline = time.monotonic() + MESSAGE_SECONDS
+        self._request, self._context, self._is_slot_full = request, context, False
         self._memory = None if request.address is None else context.view(request.address)
-        self._used = 0
 
-    def stored(self, item: Any) -> bytes | Stored | Failure:
-        try:
-            try:
-                data = pickle.dumps(item, 5)
-            except (pickle.PicklingError, AttributeError):  # Its class is from the script.
-                data = cloudpickle.dumps(item, 5)
-        except Exception as error:
-            failure = Failure.of(error, self._context)
-            advice = "Yield data from read(), such as bytes, and not open files or generators."
-            return failure._replace(
-                summary=f"gave what can't be pickled: that {failure.summary}\n{advice}"
-            )
-        self.nbytes += len(data)
-        result = data if len(data) < LARGE_BYTES else self._shared(data)
-        if self.nbytes >= self._request.most_bytes or self.nbytes - self._used > _MOST_SENT_BYTES:
-            self.is_full = True
-        return result
+    @property
+    def room(self) -> int:
+        """In bytes."""
+        most = min(self._request.most_bytes, _MOST_SENT_BYTES + self._used)
+        return 0 if self._is_slot_full else most - self._nbytes
+
+    def add(self, head: Item, spot: Spot, data: list[Any]) -> None:
+        if data:
+            self.segments.append(Segment(head, spot, data, sum(map(len, data))))
+            self._nbytes += self.segments[-1].nbytes
+
+    def unpicklable(self, error: Exception) -> Failure:
+        failure = Failure.of(error, self._context)
+        advice = "Yield data from read(), such as bytes, and not open files or generators."
+        return failure._replace(
+            summary=f"gave what can't be pickled: that {failure.summary}\n{advice}"
+        )
 
     def end_if_forked(self) -> None:
         """A child that `read` has forked, and that has come back out of it, must write nothing."""
         if os.getpid() != self._context.pid:
             end_forked_child()
 
-    def _shared(self, data: bytes) -> bytes | Stored:
+    def shared(self, data: bytes) -> bytes | Stored:
         self.end_if_forked()
         memory, start, end = self._memory, self._used, self._used + len(data)
         self.largest = max(self.largest, len(data))
         if memory is None or end > len(memory):
             return data
         memory[start:end], self._used = np.frombuffer(data, np.uint8), end
-        self.is_full = end + self.largest > len(memory)
-        return Stored(self._request.address, start, end)
+        self._is_slot_full = end + self.largest > len(memory)
+        self.stored.append(Stored(self._request.address, start, end))
+        return self.stored[-1]

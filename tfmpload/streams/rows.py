@@ -2,124 +2,197 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfmpload.batching.bad_samples import BadSample
 from tfmpload.errors import Error
+from tfmpload.order.items import DATA
 from tfmpload.samples.arrays import Array
-from tfmpload.streams.pack import Fields, Pack
+from tfmpload.streams.flow import keys_of
+from tfmpload.streams.pack import Fields, Pack, record_of
 
 WHOLE = -1  # In place of the number of a sample's tokens that have been used.
 
+_PADDING = -1
 _CANDIDATES = 96  # With `split=False`, the next samples among which a row's gap is filled.
 
 
-class Sample:
-    __slots__ = ("bad", "data", "key", "length", "used")
-
-    def __init__(self, key: int, data: bytes, length: int, used: int) -> None:
-        self.key, self.data, self.length, self.used = key, data, length, used
-        self.bad: Sequence[BadSample] = ()  # To be reported when it is first touched.
-
-
 class Bundle(NamedTuple):
+    """Samples that were loaded together, as columns."""
+
     position: Any
-    samples: list[Sample]
+    table: Array  # That of their `Items`.
+    data: Array
+    lengths: Array
+    bad: list[tuple[int, BadSample]]  # Each is reported when that sample has its turn.
 
 
-Piece = tuple[Sample | None, int, int]  # A start and a length in a sample, or in the padding.
+class Pieces(NamedTuple):
+    """Stretches of samples, as columns. Padding has `_PADDING` for its start."""
+
+    data: Array
+    starts: Array
+    lengths: Array
 
 
 class Rows:
-    """`more` gives the next bundle, or None at the epoch's end."""
+    """Holds the samples from the first bundle that isn't used up on.
 
-    def __init__(self, pack: Pack, more: Callable[[], Bundle | None]) -> None:
-        self.bundles: deque[Bundle] = deque()  # From the first with a sample that isn't used up.
+    `more` gives the next bundle, or None at the epoch's end. `used` has, by their keys, how many
+    tokens of some samples an earlier run has used.
+    """
+
+    def __init__(self, pack: Pack, more: Callable[[], Bundle | None], used: dict[int, int]) -> None:
         self.bad: list[BadSample] = []
-        self._pack, self._more = pack, more
-        self._waiting: deque[Sample] = deque()
+        self._pack, self._more, self._earlier = pack, more, dict(used)
+        self._bundles: list[tuple[Any, int]] = []  # The position and the size of each.
+        self._table, self._data = np.empty((0, DATA), np.int64), np.empty(0, object)
+        self._lengths = self._left = np.empty(0, np.int64)  # `_left` are a sample's unused tokens.
+        self._is_done = np.empty(0, bool)  # A sample without tokens is done once it has its turn.
+        self._front = 0  # All before it are done.
+        self._waiting_bad: list[tuple[int, BadSample]] = []
+        self._pieces: list[Pieces] = []
 
-    def next_row(self) -> list[Piece]:
-        """Empty at the epoch's end."""
-        pieces: list[Piece] = []
-        room, splits = self._pack.length, self._pack.split
-        while room and (sample := self._front()) is not None:
-            if (length := sample.length - sample.used) > room and not splits:
-                room = self._fill_gap(pieces, room)
+    @property
+    def awaits_used(self) -> bool:
+        """Whether samples that an earlier run has used are still to come."""
+        return bool(self._earlier)
+
+    @property
+    def tokens(self) -> int:
+        """Those that it holds, and that are in no row yet."""
+        return int(self._left.sum())
+
+    def fill(self, count: int) -> tuple[int, list[Pieces]]:
+        """The number of rows and their pieces. Only the epoch's end makes it less than `count`."""
+        length, rows, self._pieces = self._pack.length, 0, []
+        for room in [count * length] if self._pack.split else [length] * count:
+            if (gap := self._fill(room)) == room:
                 break
-            pieces.append(self._use(sample, length := min(length, room)))
-            room -= length
-        if pieces and room:
-            pieces.append((None, 0, room))
-        while self.bundles and all(
-            each.used == WHOLE for each in reversed(self.bundles[0].samples)
-        ):
-            self.bundles.popleft()
-        return pieces
+            rows += -((gap - room) // length)
+            if gap % length:
+                self._pieces.append(Pieces(*map(np.array, ([None], [_PADDING], [gap % length]))))
+        self._drop_finished()
+        return rows, self._pieces
 
-    def _front(self) -> Sample | None:
-        waiting = self._waiting
-        while waiting or self._extend():
-            if (sample := waiting[0]).used != WHOLE:
-                if sample.used < sample.length:
-                    return sample
-                self._use(sample, 0)
-            waiting.popleft()
-        return None
+    def place(self) -> tuple[Any, Callable[[], dict[int, int]]]:
+        """The first bundle's position, if it holds any, and what `used` would be from here on."""
+        table, earlier = self._table, dict(self._earlier)
+        counts = np.where(self._is_done, WHOLE, self._lengths - self._left)
 
-    def _extend(self) -> bool:
-        if (bundle := self._more()) is not None:
-            self.bundles.append(bundle)
-            self._waiting.extend(bundle.samples)
-        return bundle is not None
+        def used() -> dict[int, int]:
+            rows = np.flatnonzero(counts)
+            return earlier | dict(zip(keys_of(table[rows]), counts[rows].tolist(), strict=True))
 
-    def _fill_gap(self, pieces: list[Piece], room: int) -> int:
-        """With the longest that fit, which leaves the short ones for later gaps."""
-        while len(self._waiting) < _CANDIDATES and self._extend():
-            pass
-        candidates = itertools.islice(self._waiting, _CANDIDATES)
-        fitting = [each for each in candidates if each.used == 0 and 0 < each.length <= room]
-        for sample in sorted(fitting, key=lambda each: -each.length):
-            if sample.length <= room:
-                pieces.append(self._use(sample, sample.length))
-                room -= sample.length
+        return self._bundles[0][0] if self._bundles else None, used
+
+    def _fill(self, room: int) -> int:
+        """Returns the room that is left."""
+        while room and (self._front < len(self._left) or self._extend()):
+            front, ends = self._front, self._left[self._front :].cumsum()
+            count = int(ends.searchsorted(room))
+            count += count < len(ends) and int(ends[count]) == room
+            if count:
+                self._front += count
+                room -= self._use(slice(front, front + count))
+            if room and count < len(ends):
+                if not self._pack.split:
+                    return self._fill_gap(room)
+                at = slice(self._front, self._front + 1)
+                start = self._lengths[at] - self._left[at]
+                self._pieces.append(Pieces(self._data[at], start, np.array([room])))
+                self._left[at] -= room
+                self._report(at.start, at.stop)
+                return 0
         return room
 
-    def _use(self, sample: Sample, length: int) -> Piece:
-        if sample.bad and not sample.used:
-            self.bad += sample.bad
-        start = sample.used
-        sample.used = start + length if start + length < sample.length else WHOLE
-        return sample, start, length
+    def _fill_gap(self, room: int) -> int:
+        """With the longest that fit, which leaves the short ones for later gaps."""
+        while len(self._left) - self._front < _CANDIDATES and self._extend():
+            pass
+        own = slice(self._front, self._front + _CANDIDATES)
+        lengths = self._lengths[own] * (self._left[own] == self._lengths[own])
+        while (lengths := lengths * (lengths <= room)).any():
+            lengths[best := int(lengths.argmax())] = 0
+            room -= self._use(slice(self._front + best, self._front + best + 1))
+        return room
+
+    def _use(self, rows: slice) -> int:
+        """All that is left of these samples. Returns how many tokens that is."""
+        left = self._left[rows].copy()
+        self._pieces.append(Pieces(self._data[rows], self._lengths[rows] - left, left))
+        self._left[rows], self._is_done[rows] = 0, True
+        self._report(rows.start, rows.stop)
+        return int(left.sum())
+
+    def _report(self, start: int, stop: int) -> None:
+        if waiting := self._waiting_bad:
+            self.bad += [bad for row, bad in waiting if start <= row < stop]
+            self._waiting_bad = [(row, bad) for row, bad in waiting if not start <= row < stop]
+
+    def _extend(self) -> bool:
+        self._drop_finished()
+        if (bundle := self._more()) is None:
+            return False
+        used = np.zeros(len(bundle.lengths), np.int64)
+        if self._earlier:
+            used[:] = [self._earlier.pop(key, 0) for key in keys_of(bundle.table)]
+        left = np.where(used == WHOLE, 0, np.maximum(bundle.lengths - used, 0))
+        held = len(self._left)
+        self._waiting_bad += [(held + row, bad) for row, bad in bundle.bad if not used[row]]
+        self._bundles.append((bundle.position, len(left)))
+        new = bundle.table, bundle.data, bundle.lengths, left, used == WHOLE
+        self._columns = [np.concatenate(pair) for pair in zip(self._columns, new, strict=True)]
+        return True
+
+    def _drop_finished(self) -> None:
+        while self._bundles and self._is_done[: (size := self._bundles[0][1])].all():
+            del self._bundles[0]
+            self._columns = [column[size:] for column in self._columns]
+            self._front = max(self._front - size, 0)
+            self._waiting_bad = [(row - size, bad) for row, bad in self._waiting_bad]
+
+    @property
+    def _columns(self) -> list[Array]:
+        return [self._table, self._data, self._lengths, self._left, self._is_done]
+
+    @_columns.setter
+    def _columns(self, columns: list[Array]) -> None:
+        self._table, self._data, self._lengths, self._left, self._is_done = columns
 
 
-def joined(pack: Pack, fields: Fields, rows: list[list[Piece]]) -> dict[str, Array]:
-    pieces, shape = [piece for row in rows for piece in row], (len(rows), pack.length)
-    batch, before = {}, 0
-    for (key, dtype, _), filler in zip(fields, _fillers(pack, fields), strict=True):
-        size = dtype.itemsize
-        parts = [
-            sample.data[(at := before * sample.length + size * start) : at + size * length]
-            if sample
-            else filler * length
-            for sample, start, length in pieces
-        ]
-        batch[key] = np.frombuffer(bytearray().join(parts), dtype).reshape(shape)
-        before += size
-    lengths = np.array([length for _, _, length in pieces], np.int32)
-    numbers = [number if piece[0] else 0 for row in rows for number, piece in enumerate(row, 1)]
-    segments = np.repeat(np.array(numbers, np.int32), lengths)
-    starts = np.repeat(np.cumsum(lengths, dtype=np.int32) - lengths, lengths)
-    positions = (np.arange(len(segments), dtype=np.int32) - starts) * (segments > 0)
-    return {**batch, "segment_ids": segments.reshape(shape), "positions": positions.reshape(shape)}
+def joined(pack: Pack, fields: Fields, all_pieces: list[Pieces]) -> dict[str, Array]:
+    """The rows that these pieces fill."""
+    data, starts, lengths = map(np.concatenate, zip(*all_pieces, strict=True))
+    is_sample, record, ends = starts != _PADDING, record_of(fields), lengths.cumsum()
+    first, last = (each[is_sample] * record.itemsize for each in (starts, starts + lengths))
+    stretches: Any = map(
+        operator.getitem, data[is_sample], map(slice, first.tolist(), last.tolist())
+    )
+    tokens = np.frombuffer(bytearray().join(stretches), record)
+    # A segment begins with each piece that has tokens, and with each row.
+    begins = np.union1d((ends - lengths)[lengths > 0], np.arange(0, ends[-1], pack.length))
+    sizes = np.diff(begins, append=ends[-1])
+    numbers = np.arange(1, len(begins) + 1) - begins.searchsorted(begins - begins % pack.length)
+    numbers *= is_sample[ends.searchsorted(begins, "right")]
+    segments = np.repeat(numbers.astype(np.int32), sizes)
+    positions = np.arange(ends[-1], dtype=np.int32) - np.repeat(begins.astype(np.int32), sizes)
+    batch = {key: np.ascontiguousarray(tokens[f"f{n}"]) for n, (key, _, _) in enumerate(fields)}
+    fillers = _fillers(pack, fields)
+    if len(tokens) < len(segments):
+        positions *= (is_used := segments > 0)
+        for (key, values), filler in zip(list(batch.items()), fillers, strict=True):
+            batch[key] = np.full(len(segments), filler)
+            batch[key][is_used] = values
+    batch |= {"segment_ids": segments, "positions": positions}
+    return {key: array.reshape(-1, pack.length) for key, array in batch.items()}
 
 
-def _fillers(pack: Pack, fields: Fields) -> list[bytes]:
+def _fillers(pack: Pack, fields: Fields) -> list[Array]:
     keys = [key for key, _, _ in fields]
     values = pack.value if isinstance(pack.value, Mapping) else dict.fromkeys(keys, pack.value)
     if unknown := [key for key in values if key not in keys]:
@@ -130,5 +203,5 @@ def _fillers(pack: Pack, fields: Fields) -> list[bytes]:
             filler = np.array(value := values.get(key, 0)).astype(dtype)
         if dtype.kind != "f" and filler.item() != value:
             raise Error(f"Pack's value {value} doesn't fit {key}, which is {dtype}.")
-        fillers.append(filler.tobytes())
+        fillers.append(filler)
     return fillers

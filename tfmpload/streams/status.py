@@ -28,10 +28,9 @@ from tfmpload.status import (
     has_other_content,
 )
 from tfmpload.streams import hugging_face
-from tfmpload.streams.flow import Flow, LanePlace, Lanes, Places, Share, known
+from tfmpload.streams.flow import Flow, LanePlace, Lanes, Places, Progress, Share, known
 from tfmpload.streams.packing import Packed, PackedPlan
 from tfmpload.streams.part import MOST_STATE_CHARACTERS
-from tfmpload.streams.plan import Progress
 from tfmpload.streams.replica import Carried
 from tfmpload.streams.rows import WHOLE
 from tfmpload.streams.stream import Stream
@@ -97,15 +96,22 @@ class FlowCodec:
         plan: Any = current.plan
         seed = count_in(statuses[0], "seed", maximum=2**MOST_SEED_BITS - 1)
         if self._adopts_seed and seed != plan.seed:
-            plan = type(plan)(dataclasses.replace(plan.flow, seed=seed))
+            plan = type(plan)(dataclasses.replace(plan.flow, seed=seed), plan.policy)
         if (sources := _as_counted(plan.flow, statuses[0])) is not None:
-            plan = type(plan)(dataclasses.replace(plan.flow, sources=sources))
+            plan = type(plan)(dataclasses.replace(plan.flow, sources=sources), plan.policy)
         for each in statuses:
             self._check(each, plan)
         _check_hosts(statuses, plan.flow)
         try:
             return _place(plan, statuses)
-        except (TypeError, ValueError, LookupError, AttributeError, zlib.error) as error:
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            RecursionError,
+            zlib.error,
+        ) as error:
             raise StatusError(
                 f"The status is damaged, in its sources or beside them: {error!r:.200}"
             ) from None
@@ -188,6 +194,7 @@ def _place(plan: Any, statuses: list[Status]) -> Place:
     is_same_mix = own and field_of(status, "weights") == (flow.weights and list(flow.weights))
     places = Places(sources, count_in(status, "turn") if is_same_mix else 0)
     epoch, batch_idx = count_in(status, "epoch", 0, MOST_EPOCHS), count_in(status, "batch_idx")
+    _check_epochs(flow, sources, epoch)
     skip = count_in(status, "skip", 0, epoch * _MOST_NUMBER if flow.carries_on else 0)
     used = _own_used(sources, statuses) if isinstance(plan, PackedPlan) else {}
     done = frozenset(key for key, count in used.items() if count == WHOLE)
@@ -200,9 +207,18 @@ def _place(plan: Any, statuses: list[Status]) -> Place:
     if not items.left(progress):
         position, bad_samples = items.next_epoch(position), 0
     if items is not plan:
-        inner = Packed(position, tuple(used), tuple(used.values()))
+        inner = Packed(position, used.copy)
         position = plan.begin(step, position.epoch, position.batch_idx, inner)
     return Place(plan, position, bad_samples)
+
+
+def _check_epochs(flow: Flow, sources: tuple[Lanes, ...], epoch: int) -> None:
+    """A lane is in its source's epoch, or has finished that. Endless hosts each have their own."""
+    for lanes in () if flow.is_endless else sources:
+        epochs = [place.epoch for place in lanes.values() if isinstance(place, LanePlace)]
+        first = min(epochs, default=epoch) if flow.is_mix else epoch
+        if any(not first <= each <= first + 1 for each in epochs):
+            raise ValueError(f"the lanes are in the epochs {epochs}, and the stream in {first}")
 
 
 def _own_lanes(flow: Flow, statuses: list[Status]) -> tuple[Lanes, ...]:
@@ -297,7 +313,7 @@ def _expanded(text: str, lanes: int) -> list[str]:
 
 
 def _packed_text(packed: Packed) -> str:
-    pairs = sorted(zip(packed.keys, packed.used, strict=True))
+    pairs = sorted(packed.used().items())
     return " ".join(f"{key:x}" if used == WHOLE else f"{key:x}:{used}" for key, used in pairs)
 
 

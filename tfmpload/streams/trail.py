@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfmpload.errors import Error
-from tfmpload.order.plan import Plan
+from tfmpload.order.plan import Positions
 
 _EPOCHS_KEPT = 1000
 
@@ -59,7 +59,7 @@ class At:
         return after
 
 
-class TrailPlan(Plan):
+class TrailPlan(Positions):
     """A plan that can tell only of the batches that have been made."""
 
     kept: int  # How many positions a trail remembers.

@@ -5,7 +5,10 @@ Saved statuses depend on this order, so it may never change.
 
 from __future__ import annotations
 
+import bisect
 import functools
+import heapq
+import itertools
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -15,21 +18,20 @@ from tfmpload.errors import Error, StatusError
 from tfmpload.executor import resources
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.failure import Failure
-from tfmpload.order.items import DATA, DRAW
-from tfmpload.order.permutation import derive_key, hashed
-from tfmpload.streams.flow import Flow, LanePlace, Lanes, Share, known
+from tfmpload.order.items import DRAW
+from tfmpload.order.permutation import Indices, derive_key, hashed
+from tfmpload.streams.block import Segment, Spot, items_of
+from tfmpload.streams.feed import MOST_BYTES_IN_RUN, MOST_IN_RUN, Feed, Run, Snapshots
+from tfmpload.streams.flow import Flow, LanePlace, Lanes, Later, Share, known
 from tfmpload.streams.lane import Lane
-from tfmpload.streams.reading import Entry, Spot
 from tfmpload.streams.stream import Stream
-
-# A feed yields a `Lane` to wait for, or a pair: an item and the place before it, as a `Later`.
-# After each epoch, the item is None.
-Feed = Generator[Any, None, None]
 
 _READ_AHEAD_BYTES = 128 << 20
 _FEWEST_READ_AHEAD = 256
 _MOST_READ_AHEAD = 4096
 _EMPTY_EPOCHS_OF_A_HOST = 1000  # Shuffling may deal it only empty parts for a while.
+
+_Start = tuple[int, Callable[[], Lanes], int, Spot]  # A segment's row, lanes, lane and first spot.
 
 
 class StreamFeed:
@@ -42,163 +44,166 @@ class StreamFeed:
         self._stream: Stream = flow.sources[source]
         self._number = source
         self._name = f"Source {source} of the Mix" if flow.is_mix else "The stream"
-        self._memory = resources.available_memory() // 3
-        self._places: Lanes = {}
+        self._places = Snapshots[LanePlace]({})
         self._open: dict[int, Lane] = {}  # The lanes that have not finished the epoch.
+        self._has_items = False  # In this epoch.
 
-    def items(self, start: Lanes) -> Feed:
-        flow, self._places, empty_epochs = self._flow, dict(start), 0
-        is_shared = flow.shard_count > flow.hosts_of_a_batch
+    def runs(self, start: Lanes) -> Feed:
+        flow, self._places, empty_epochs = self._flow, Snapshots(start), 0
+        is_shared, places = flow.shard_count > flow.hosts_of_a_batch, self._places.now
         while True:
-            epoch = min(place.epoch for place in self._places.values())
-            self._open = {
-                lane: self._lane(place)
-                for lane, place in self._places.items()
-                if place.epoch == epoch
-            }
+            epoch = min(place.epoch for place in places.values())
             begun = flow.start_of_source(self._stream, epoch)
-            has_items = any(place[:3] != begun[lane][:3] for lane, place in self._places.items())
+            self._has_items = any(place[:3] != begun[lane][:3] for lane, place in places.items())
             try:
-                has_items |= yield from (self._shuffled if flow.is_shuffled else self._in_order)(
-                    epoch
-                )
+                self._open_lanes(epoch)
+                yield from (self._shuffled if flow.is_shuffled else self._in_order)(epoch)
             finally:
                 for lane in self._open.values():
                     self._buffer.unpin(lane)
-            empty_epochs = 0 if has_items else empty_epochs + 1
+            empty_epochs = 0 if self._has_items else empty_epochs + 1
             if empty_epochs > _EMPTY_EPOCHS_OF_A_HOST * (is_shared and flow.is_shuffled):
                 whose = "this shard's" if is_shared else "its"
                 raise Error(
                     f"{self._name} is empty: read() gives no item for any of {whose} parts."
                 )
-            yield None, known(dict(self._places), epoch + 1)
+            yield Run.at(known(dict(places), epoch + 1))
 
-    def _lane(self, place: LanePlace) -> Lane:
-        flow, stream = self._flow, self._stream
-        route, lanes = flow.route(self._number, place), stream.lanes
-        items = min(max(stream.window // lanes, _FEWEST_READ_AHEAD), _MOST_READ_AHEAD)
-        room = items, _READ_AHEAD_BYTES // (lanes * len(flow.streams))
-        lane = Lane(self._buffer, route, place.spot, room, flow.name)
-        if not stream.is_read_in_caller:
-            self._buffer.pin(lane)
-        return lane
+    def _open_lanes(self, epoch: int) -> None:
+        flow, stream, oldest = self._flow, self._stream, None
+        items = min(max(stream.window // stream.lanes, _FEWEST_READ_AHEAD), _MOST_READ_AHEAD)
+        room = items, _READ_AHEAD_BYTES // (stream.lanes * len(flow.streams))
+        self._open = {}
+        for number, place in self._places.now.items():
+            if place.epoch == epoch:
+                route = flow.route(self._number, place)
+                lane = Lane(self._buffer, route, place.spot, room, flow.name, oldest)
+                self._open[number], oldest = lane, lane.oldest
+                if not stream.is_read_in_caller:
+                    self._buffer.pin(lane)
 
-    def _peek(self, number: int) -> Generator[Lane, None, Entry | None]:
-        """Waits for the lane's next entry. If it has none, the lane moves to the next epoch."""
+    def _peek(self, number: int) -> Generator[Lane, None, Segment | None]:
+        """Waits for the lane's next segment. If it has none, the lane moves to the next epoch."""
         lane = self._open[number]
-        while not lane.has_entry():
+        while not lane.has_segment():
             if lane.is_over:
                 self._buffer.unpin(self._open.pop(number))
-                start = LanePlace(lane.route.epoch + 1, (number, 0, None))
-                self._places[number] = start._replace(carried=lane.carried)
+                start = LanePlace(lane.route.epoch + 1, (number, 0, None), None, lane.carried)
+                self._places.set(number, start)
                 return None
             yield lane
-        return lane.entries[0]
+        return lane.segments[0]
 
-    def _in_order(self, epoch: int) -> Generator[Any, None, bool]:
-        has_items, places = False, self._places
-        while self._open:
-            number = min(self._open, key=lambda each: places[each].spot[0])
-            lane, part = self._open[number], places[number].spot[0]
-            at = functools.partial(_with_spot, dict(places), number)
-            while entry := lane.entries[0] if lane.entries else (yield from self._peek(number)):
-                item, spot = entry
-                if spot[0] != part:
-                    places[number] = places[number]._replace(spot=spot)
-                    break
-                lane.entries.popleft()
-                has_items = has_items or type(item[DATA]) is not Failure
-                yield item, (epoch, at, spot)
-        return has_items
+    def _in_order(self, epoch: int) -> Feed:
+        places, held = self._places, _Held(epoch)
+        order = sorted((places.now[number].spot[0], number) for number in self._open)
+        while order:
+            part, number = order[0]
+            if not self._open[number].has_segment() and not self._open[number].is_over:
+                yield from held.release()
+            if (segment := (yield from self._peek(number))) is None:
+                heapq.heappop(order)
+            elif segment.spot[0] != part:
+                places.set(number, places.now[number]._replace(spot=segment.spot))
+                heapq.heapreplace(order, (segment.spot[0], number))
+            else:
+                is_failure = segment.failure is not None
+                self._has_items |= not is_failure
+                yield from held.release() if is_failure else ()
+                held.add(self._open[number].segments.popleft(), number, places.snapshot())
+                yield from held.release() if is_failure or held.is_full else ()
+        yield from held.release()
 
-    def _shuffled(self, epoch: int) -> Generator[Any, None, bool]:
-        has_items, places = False, self._places
+    def _shuffled(self, epoch: int) -> Feed:
+        places = self._places
         while True:
             for number in list(self._open):
-                saved = places[number]
-                if (entry := (yield from self._peek(number))) is None:
+                saved = places.now[number]
+                if (segment := (yield from self._peek(number))) is None:
                     self._check_size(saved, [])
                 elif not saved.share:
-                    places[number] = saved._replace(spot=entry[1])
+                    places.set(number, saved._replace(spot=segment.spot))
             if not self._open:
-                return has_items
+                return
             shares = yield from self._gathered()
-            for number, entries in shares.items():
-                for item, _ in entries:
-                    if type(item[DATA]) is Failure and self._is_fatal(item[DATA]):
-                        yield item, known(dict(places), epoch)
-                self._check_size(places[number], entries)
-            has_items = has_items or any(
-                type(item[DATA]) is not Failure for each in shares.values() for item, _ in each
-            )
+            for number, segments in shares.items():
+                for segment in segments:
+                    if (failure := segment.failure) is None:
+                        self._has_items = True
+                    elif self._is_fatal(failure):
+                        yield Run.at(known(dict(places.now), epoch), items_of([segment]))
+                self._check_size(places.now[number], segments)
+            segment, segments = None, []  # An item's memory is free again once it has been loaded.
             yield from self._drained(epoch, shares)
 
-    def _gathered(self) -> Generator[Lane, None, dict[int, list[Entry]]]:
+    def _gathered(self) -> Generator[Lane, None, dict[int, list[Segment]]]:
         """The next window, lane by lane. A share ends early at a failure, which ends its part."""
-        stream, places = self._stream, self._places
+        stream, places = self._stream, self._places.now
         # The other hosts' lanes count, so that a window doesn't grow with the number of hosts.
         lanes = len(self._open) + stream.lanes - len(places)
-        quota, nbytes = max(stream.window // lanes, 1), 0
-        shares: dict[int, list[Entry]] = {number: [] for number in self._open}
-        filling = dict(self._open)
-        while filling:
-            for number, lane in list(filling.items()):
-                share, saved = shares[number], places[number].share
-                while lane.entries or lane.has_entry():
-                    item, spot = lane.entries[0]
-                    if saved and spot[:2] > saved.last:
-                        break
-                    share.append(lane.entries.popleft())
-                    nbytes += len(item[DATA])
-                    if not saved and (len(share) == quota or type(item[DATA]) is Failure):
-                        break
-                else:
-                    if not lane.is_over:
-                        continue
-                del filling[number]
-            if nbytes > self._memory:
-                raise self._too_large(sum(map(len, shares.values())), nbytes)
-            if filling:
-                yield next(iter(filling.values()))
+        quota, count, nbytes = max(stream.window // lanes, 1), 0, 0
+        shares: dict[int, list[Segment]] = {}
+        for number, lane in self._open.items():
+            share, saved, room = shares.setdefault(number, []), places[number].share, quota
+            while room:
+                while not lane.has_segment() and not lane.is_over:
+                    yield lane
+                if not lane.segments:
+                    break
+                if saved and (room := _room_up_to(saved.last, lane.segments[0])) <= 0:
+                    break
+                share.append(segment := lane.take(room))
+                if not saved:
+                    room = 0 if segment.failure else room - len(segment.data)
+                count, nbytes = count + len(segment.data), nbytes + segment.nbytes
+                if nbytes > MOST_BYTES_IN_RUN and nbytes > self._memory:
+                    raise self._too_large(count, nbytes)
         return shares
 
-    def _drained(self, epoch: int, shares: dict[int, list[Entry]]) -> Feed:
+    def _drained(self, epoch: int, shares: dict[int, list[Segment]]) -> Feed:
         """An item's key is its own, so a place stays right if a failure comes or goes."""
-        places, items, floors = self._places, [], []
-        before = dict(places)
-        for number, entries in shares.items():
-            saved = places[number].share
-            if entries:
-                share = Share(len(entries), entries[-1][1][:2], saved.next_key if saved else 0)
-                before[number] = places[number]._replace(spot=entries[0][1], share=share)
-                items += [item for item, _ in entries]
-                floors += [share.next_key] * len(entries)
-            places[number] = places[number]._replace(share=None)
+        places, floors, sizes = self._places, [], []
+        before = dict(places.now)
+        for number in shares:
+            saved, size = before[number], sum([len(each.data) for each in shares[number]])
+            if size:
+                floors.append(saved.share.next_key if saved.share else 0)
+                sizes.append(size)
+                share = Share(size, shares[number][-1].last, floors[-1])
+                before[number] = saved._replace(spot=shares[number][0].spot, share=share)
+            places.set(number, saved._replace(share=None))
+        segments = list(itertools.chain.from_iterable(shares.values()))
+        items, nbytes = items_of(segments), sum([each.nbytes for each in segments])
+        has_failed = np.repeat([bool(s.failure) for s in segments], [len(s.data) for s in segments])
         shares.clear()
-
-        def at(key: int) -> Lanes:
-            return {number: _with_key(place, epoch, key) for number, place in before.items()}
-
-        draws = np.array([item[DRAW] for item in items], np.uint64)
-        keys = (hashed(derive_key(self._flow.seed, "window"), draws) >> np.uint64(11)).astype(
-            np.int64
-        )
+        del segments
+        bits = hashed(derive_key(self._flow.seed, "window"), items.table[:, DRAW])
+        keys = (bits >> np.uint64(11)).astype(np.int64)
         order = np.argsort(keys, kind="stable")
-        order = order[keys[order] >= np.array(floors, np.int64)[order]]
-        left = [items[row] for row in order[::-1].tolist()]
-        del items  # An item's memory is free again once it has been loaded.
-        for key in keys[order].tolist():
-            yield left.pop(), (epoch, at, key)
+        order = order[keys[order] >= np.repeat(floors, sizes)[order]]
+        length = min(max(MOST_BYTES_IN_RUN * len(items) // max(nbytes, 1), 1), MOST_IN_RUN)
+        failed = np.flatnonzero(has_failed[order]).tolist()
+        cuts = sorted(
+            {*range(0, len(order), length), len(order), *failed, *[f + 1 for f in failed]}
+        )
+        runs = [(items[order[a:b]], keys[order[a:b]]) for a, b in itertools.pairwise(cuts)][::-1]
+        del items
+        at = functools.partial(_with_key, before, epoch)
+        while runs:
+            place_at = functools.partial(_place_of_key, epoch, at, runs[-1][1])
+            yield Run(runs.pop()[0], place_at)
 
-    def _check_size(self, place: LanePlace, entries: list[Entry]) -> None:
-        has_failed = any(type(item[DATA]) is Failure for item, _ in entries if place.share)
-        if place.share and len(entries) < place.share.size and not has_failed:
-            first = self._flow.name(
-                self._flow.route(self._number, place).entry(place.spot, None)[0]
-            )
+    @functools.cached_property
+    def _memory(self) -> int:
+        return resources.available_memory() // 3
+
+    def _check_size(self, place: LanePlace, segments: list[Segment]) -> None:
+        count = sum([len(each.data) for each in segments])
+        if place.share and count < place.share.size and not any(s.failure for s in segments):
+            first = self._flow.name(self._flow.route(self._number, place).item_at(place.spot))
             raise StatusError(
                 f"The status counted {place.share.size} items from {first} on, and the stream "
-                f"now has only {len(entries)} there. The data has changed since."
+                f"now has only {count} there. The data has changed since."
             )
 
     def _too_large(self, count: int, nbytes: int) -> Error:
@@ -211,11 +216,62 @@ class StreamFeed:
         )
 
 
-def _with_spot(places: Lanes, number: int, spot: Spot) -> Lanes:
-    return {**places, number: places[number]._replace(spot=spot)}
+class _Held:
+    """Segments that follow each other in an unshuffled stream, and will leave as one run."""
+
+    def __init__(self, epoch: int) -> None:
+        self._epoch, self._count, self._nbytes = epoch, 0, 0
+        self._segments: list[Segment] = []
+        self._starts: list[_Start] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self._count >= MOST_IN_RUN or self._nbytes >= MOST_BYTES_IN_RUN
+
+    def add(self, segment: Segment, lane: int, places: Callable[[], Lanes]) -> None:
+        self._segments.append(segment)
+        self._starts.append((self._count, places, lane, segment.spot))
+        self._count, self._nbytes = self._count + len(segment.data), self._nbytes + segment.nbytes
+
+    def release(self) -> list[Run]:
+        if not self._segments:
+            return []
+        run = Run(
+            items_of(self._segments), functools.partial(_place_of_row, self._epoch, self._starts)
+        )
+        self._segments, self._starts, self._count, self._nbytes = [], [], 0, 0
+        return [run]
 
 
-def _with_key(place: LanePlace, epoch: int, key: int) -> LanePlace:
-    if place.share is None or place.epoch != epoch or key <= place.share.next_key:
-        return place
-    return place._replace(share=place.share._replace(next_key=key))
+def _room_up_to(last: tuple[int, int], segment: Segment) -> int:
+    """How many of its items belong to a share that ends at this spot."""
+    place, first, _ = segment.spot
+    return len(segment.data) * (place < last[0]) if place != last[0] else last[1] + 1 - first
+
+
+def _place_of_row(epoch: int, starts: list[_Start], row: int) -> Later:
+    found = starts[bisect.bisect_right(starts, row, key=lambda start: start[0]) - 1]
+    first_row, snapshot, lane, (place, first, mark) = found
+    return (
+        epoch,
+        functools.partial(_with_spot, snapshot, lane),
+        (place, first + row - first_row, mark),
+    )
+
+
+def _with_spot(snapshot: Callable[[], Lanes], lane: int, spot: Spot) -> Lanes:
+    places = snapshot()
+    return places | {lane: places[lane]._replace(spot=spot)}
+
+
+def _place_of_key(epoch: int, at: Callable[[int], Any], keys: Indices, row: int) -> Later:
+    return epoch, at, int(keys[row])
+
+
+def _with_key(places: Lanes, epoch: int, key: int) -> Lanes:
+    def moved(place: LanePlace) -> LanePlace:
+        if place.share is None or place.epoch != epoch or key <= place.share.next_key:
+            return place
+        return place._replace(share=place.share._replace(next_key=key))
+
+    return {number: moved(place) for number, place in places.items()}

@@ -27,8 +27,9 @@ Steps = Iterator[Any]
 def watch() -> None:
     """TensorFlow imports Keras 3, unless it has been told to use Keras 2."""
     effects.wrap(getattr(sys.modules.get(_MODULE), "EpochIterator", None), "__iter__", _steps)
-    trainer = getattr(sys.modules.get(_JAX_MODULE), "JAXTrainer", None)
-    effects.wrap(trainer, "_maybe_symbolic_build", _build_on_jax)
+    for name in ("Trainer", "JAXTrainer"):
+        trainer = getattr(sys.modules.get(_JAX_MODULE), name, None)
+        effects.wrap(trainer, "_maybe_symbolic_build", _build_on_jax)
 
 
 def _build_on_jax(original: Callable[..., Any], model: Any, *others: Any, **options: Any) -> Any:
@@ -169,7 +170,7 @@ class _Feed:
         elif self._route.repeats and (port.is_steered or port.params.are_used or port.hooks):
             plan, position, _ = port.cursor.place()
             is_ahead = bool(self._route.holder) or own.read > own.consumed
-            is_stale = is_ahead and not plan.batch_idx(position)
+            is_stale = is_ahead and not plan.is_midway(position)
         else:
             return
         if is_stale:

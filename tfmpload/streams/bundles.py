@@ -1,0 +1,84 @@
+"""Takes the samples for `Pack` from the prefetcher, and holds them to one form."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfmpload.batching.bad_samples import BadSample, BadSamples
+from tfmpload.batching.checker import Checker
+from tfmpload.batching.group import Group
+from tfmpload.executor.failure import Failure
+from tfmpload.order.plan import Span
+from tfmpload.samples.arrays import Array, as_floats
+from tfmpload.samples.spec import Spec, flatten
+from tfmpload.streams.pack import Fields, fields_of, record_of, records
+from tfmpload.streams.plan import FlowPlan
+from tfmpload.streams.rows import Bundle
+
+_FLOAT = np.dtype(np.float32)
+
+
+class Bundles:
+    """`batches` is the checker of the packed batches. A status keeps its precedents."""
+
+    def __init__(self, batches: Checker) -> None:
+        self.fields: Fields = ()  # Of the samples that fit.
+        self._batches, self._samples, self._usual = batches, Checker(is_rowwise=True), ""
+
+    def of(self, group: Group, plan: FlowPlan, span: Span) -> Bundle:
+        texts, data, lengths = group.first()
+        # An item that could not be read has no row.
+        rows = [bad.key[2] - span.first_draw for bad in group.bad_samples]
+        bad = [(r * (0 <= r < span.size), b) for r, b in zip(rows, group.bad_samples, strict=True)]
+        if set(texts.tolist()) <= {"", self._usual}:
+            self._samples.count(int(np.count_nonzero(lengths)))
+        else:
+            data, lengths = data.copy(), lengths.copy()
+            bad += self._sort_out(texts, data, lengths, plan, span)
+        bad.sort(key=lambda pair: pair[0])
+        return Bundle(span.position, span.indices.table, data, lengths, bad)
+
+    def _sort_out(
+        self, texts: Array, data: Array, lengths: Array, plan: FlowPlan, span: Span
+    ) -> list[tuple[int, BadSample]]:
+        """Takes the tokens from the samples that don't fit, which `on_error` then deals with."""
+        kinds = list(dict.fromkeys(filter(None, texts.tolist())))
+        if not self.fields:
+            floats = [f for text in kinds for f in fields_of(text) if f[1:] == (_FLOAT, True)]
+            own = {key: (_FLOAT.name, list[int | None]([None])) for key, _, _ in floats}
+            self._batches.precedents = own | self._batches.precedents
+        forms: dict[Spec, tuple[str, Fields, list[int]]] = {}
+        for text in kinds:
+            for row in np.flatnonzero(texts == text).tolist():
+                fields, data[row] = self._with_floats(fields_of(text), data[row])
+                sample = {key: np.zeros((), dtype) for key, dtype, _ in fields}
+                forms.setdefault(flatten(sample)[0], (text, fields, []))[2].append(row)
+        groups = [(spec, rows) for spec, (_, _, rows) in forms.items()]
+        objections = self._samples.misfits(groups, span.size, has_failed=False)
+        for spec in forms.keys() - objections.keys():
+            text, fields, _ = forms[spec]
+            self.fields = self.fields or fields
+            self._usual = text if fields == fields_of(text) else self._usual
+        misfits = {row: why for spec, why in objections.items() for row in forms[spec][2]}
+        is_decided = self._samples.count(
+            int(np.count_nonzero(lengths)) - len(misfits), len(misfits)
+        )
+        judged = BadSamples(None, plan.policy.on_error, plan, span)
+        for row in sorted(misfits):
+            judged.add(row, Failure(misfits[row]), is_undecided=not is_decided)
+            data[row], lengths[row] = b"", 0
+        if judged.fatal:
+            raise judged.fatal[0].error
+        return list(judged.tolerated.get(0, {}).items())
+
+    def _with_floats(self, fields: Fields, data: bytes) -> tuple[Fields, bytes]:
+        """Python's whole numbers become floats where the first samples have floats."""
+        precedents, values = self._batches.precedents, np.frombuffer(data, record_of(fields))
+        arrays = [
+            as_floats(values[f"f{n}"])
+            if is_python and dtype.kind == "i" and key in precedents
+            else values[f"f{n}"]
+            for n, (key, dtype, is_python) in enumerate(fields)
+        ]
+        own = tuple((key, a.dtype, p) for (key, _, p), a in zip(fields, arrays, strict=True))
+        return own, data if own == fields else records(own, arrays)
