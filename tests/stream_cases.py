@@ -168,6 +168,19 @@ def agrees(seen, stored):
     return digest(seen[: stored[0]]) == stored
 
 
+def has_all_of(status, stored):
+    """But for where a seek leads, which decides no item."""
+
+    def without_marks(status):
+        sources = json.loads(json.dumps(status["sources"]))
+        for source in sources:
+            for lane in source["lanes"].values() if source["parts"] else ():
+                del lane[3]
+        return status | {"sources": sources, "states": None}
+
+    return without_marks(status) | without_marks(stored) == without_marks(status)
+
+
 def resumed(make, status, batch_size):
     loader = make(**({"batch_size": batch_size} if batch_size else {}))
     loader.set_status(status)

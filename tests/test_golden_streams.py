@@ -6,7 +6,7 @@ import logging
 import os
 
 import pytest
-from stream_cases import FIXTURE, KINDS, agrees, golden_case, read, resumed
+from stream_cases import FIXTURE, KINDS, agrees, golden_case, has_all_of, read, resumed
 
 STORED = json.loads(gzip.decompress(FIXTURE.read_bytes()))
 GOLDEN = {kind: STORED[kind][: int(os.environ.get("TFMPLOAD_SEEDS", 30))] for kind in KINDS}
@@ -15,19 +15,6 @@ GOLDEN = {kind: STORED[kind][: int(os.environ.get("TFMPLOAD_SEEDS", 30))] for ki
 @pytest.fixture(autouse=True)
 def quiet(caplog):
     caplog.set_level(logging.ERROR, "tfmpload")
-
-
-def has_all_of(status, stored):
-    """But for where a seek leads, which decides no item."""
-
-    def without_marks(status):
-        sources = json.loads(json.dumps(status["sources"]))
-        for source in sources:
-            for lane in source["lanes"].values() if source["parts"] else ():
-                del lane[3]
-        return status | {"sources": sources, "states": None}
-
-    return without_marks(status) | without_marks(stored) == without_marks(status)
 
 
 @pytest.mark.parametrize("kind", KINDS)
