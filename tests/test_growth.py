@@ -1,11 +1,13 @@
 """With `num_workers=None`, workers are added while that helps."""
 
 import json
+import os
 import time
 
 import pytest
 from support import wait_until
 
+import tfmpload
 from tfmpload.executor import resources
 from tfmpload.executor.sizer import Sizer, Usage
 
@@ -53,6 +55,21 @@ def test_a_load_that_waits_gets_more_workers_than_cores_and_no_threads(make_load
     items = []
     wait_until(lambda: items.extend(loader.get_batch()) or len(loader.stats()["workers"]) == 5)
     assert items == list(range(len(items))) and loader.stats()["threads_per_worker"] == 1
+
+
+def test_readers_that_wait_move_to_workers_that_are_added(make_loader, monkeypatch):
+    def read(_):
+        for _ in range(5):
+            time.sleep(0.02)
+            yield os.getpid()
+
+    monkeypatch.setattr(resources, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(resources, "most_workers", lambda: 4)
+    monkeypatch.setattr(resources, "idle_seconds", lambda: 2 * time.monotonic())
+    stream = tfmpload.Stream(range(10**6), read, window=16)
+    loader, readers = make_loader(stream, batch_size=4, shuffle=True, num_workers=None), set()
+    wait_until(lambda: readers.update(loader.get_batch().tolist()) or len(readers) == 4)
+    assert loader.stats()["restarts"] == 0
 
 
 CLUSTER = {"worker": ["a:1", "b:1", "a:2", "a:3"], "chief": ["a:4"]}

@@ -6,10 +6,13 @@ import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
+from optional import needs_posix
 from support import wait_until
 
 import tfmpload
+from tfmpload.executor import forks
 
 PACKAGE = os.path.dirname(tfmpload.__file__)
 
@@ -174,3 +177,45 @@ def test_a_pool_that_load_has_made_leaves_nothing_in_dev_shm(run_script, log, li
     assert inodes
     wait_until(lambda: inodes.isdisjoint(entry.inode() for entry in os.scandir("/dev/shm")), 10)
     assert result.stderr == ""
+
+
+@needs_posix
+def test_ctrl_c_twice_or_while_workers_start_leaves_no_worker_and_no_descriptor(run_script):
+    script = """
+        import gc, random, signal, threading, time, psutil, tfmpload
+
+        def interrupt(seconds):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                loader.get_batch()
+            except KeyboardInterrupt:
+                pass
+
+        def leftovers():
+            loader.close()
+            children = len(psutil.Process().children())
+            while threading.active_count() > 1:
+                time.sleep(0.01)
+            gc.collect()
+            return children, psutil.Process().num_fds()
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        loader = tfmpload.Loader(range(8), lambda _: time.sleep(600), batch_size=4, num_workers=1)
+        interrupt(1), interrupt(0.05)
+        before, draw = leftovers(), random.Random(0)
+        for _ in range(25):
+            interrupt(draw.uniform(0.001, 0.03))
+            loader.close()
+        assert leftovers() == before and before[0] == 0, (before, leftovers())
+    """
+    assert run_script(script).returncode == 0
+
+
+def test_a_dropped_loader_does_not_hold_up_the_thread_that_collects_it():
+    loader = tfmpload.Loader(range(8), abs, batch_size=4, num_workers=1)
+    loader.get_batch()
+    worker = psutil.Process(loader.stats()["workers"][0]["pid"])
+    with forks.lock:  # As while another loader starts a worker. Stopping one needs it too.
+        del loader
+        assert any(thread.name == "tfmpload-close" for thread in threading.enumerate())
+    wait_until(lambda: not worker.is_running())

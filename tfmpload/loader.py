@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -106,7 +105,7 @@ class Loader(checks.Settled):
         self._cursor = self._reader.cursor
         self._own_mark: Bookmark | None = None  # That of `get_batch`.
         self._begins_epoch = True
-        weakref.finalize(self, self._reader.close).atexit = False
+        self._reader.prefetcher.executor.close_when_dropped(self, self._reader.close)
         checks.settle(self)
 
     def __len__(self) -> int:

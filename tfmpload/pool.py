@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -47,7 +46,7 @@ class Pool:
             int(np.random.randint(2**53, dtype=np.int64)),
         )
         self._mapper = Mapper(job, workers)
-        weakref.finalize(self, self._mapper.close).atexit = False
+        self._mapper.executor.close_when_dropped(self, self._mapper.close)
 
     def map(
         self, items: Iterable[Any], on_error: Literal["raise", "return"] = "raise"

@@ -115,23 +115,23 @@ class Mapper:
     """Runs one map after the other on the workers of a job, which start with the first."""
 
     def __init__(self, job: CallJob, workers: WorkerOptions) -> None:
-        self._executor = executor_for(job, workers, can_drop=False)
+        self.executor = executor_for(job, workers, can_drop=False)
         self._rounds = itertools.count()
         self._run: weakref.ref[Run] | None = None  # Its items may refer to the pool.
         self._lock = ProcessLock()
 
     def open(self) -> Buffer:
-        buffer = self._executor.start()
+        buffer = self.executor.start()
         assert buffer is not None
         return buffer
 
     def begin(self, items: Iterator[Any], source: Any = None) -> Run:
         with self._lock():
             self._cancel("a later one")
-            self._executor.update()
+            self.executor.update()
             buffer = self.open()
             buffer.rearrange([])  # What a run has left that was dropped.
-            run = Run(self._executor, buffer, items, Round(next(self._rounds), source))
+            run = Run(self.executor, buffer, items, Round(next(self._rounds), source))
             self._run = weakref.ref(run)
         run.read_ahead()
         return run
@@ -139,7 +139,7 @@ class Mapper:
     def close(self) -> None:
         with self._lock():
             self._cancel("close()")
-            self._executor.close()
+            self.executor.close()
 
     def _cancel(self, cause: str) -> None:
         if self._run is not None and (run := self._run()) is not None:

@@ -58,7 +58,7 @@ class Buffer:
         self.changed = Condition()
         self.lock = self.changed.lock
         self.window: deque[Work] = deque()
-        self.pinned: list[Work] = []  # It stands beside the window, and has no order.
+        self.pinned: dict[Work, None] = {}  # It stands beside the window, and has no order.
         self.error: BaseException | None = None
         self.is_error_due = False  # The workers have failed, and no consumer has been told.
         self.awaited: Work | None = None
@@ -82,13 +82,13 @@ class Buffer:
 
     def pin(self, work: Work) -> None:
         with self.lock:
-            self.pinned.append(work)
+            self.pinned[work] = None
             self.offer()
 
     def unpin(self, work: Work) -> None:
         with self.lock:
             work.cancelled = True
-            self.pinned = [other for other in self.pinned if other is not work]
+            self.pinned.pop(work, None)
 
     @property
     def has_waiting_rows(self) -> bool:

@@ -8,7 +8,9 @@ consumer --- Buffer --- Dispatcher --- Backend --- workers
 
 from __future__ import annotations
 
+import contextlib
 import os
+import queue
 import threading
 import time
 
@@ -43,6 +45,8 @@ class Dispatcher:
         self.spare_bytes = 0  # The consumer sets it. See `Backend.keep_spare`.
         self.pid, self._relay = os.getpid(), relay
         self._thread = threading.Thread(target=self._run, name="tfmpload", daemon=True)
+        # `Thread.join` takes a thread for ended once Ctrl-C has interrupted it.
+        self._has_ended, self._end = False, queue.SimpleQueue[None]()
 
     def start(self) -> None:
         if _exiting.is_set():
@@ -51,8 +55,11 @@ class Dispatcher:
         self._thread.start()
 
     def join(self) -> None:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_JOIN_SECONDS)
+        if self._thread.ident not in (None, threading.get_ident()):
+            with contextlib.suppress(queue.Empty):
+                if not self._has_ended:
+                    self._end.put(self._end.get(timeout=_JOIN_SECONDS))
+                self._thread.join(_JOIN_SECONDS)
 
     def _run(self) -> None:
         _running[threading.get_ident()] = self
@@ -63,9 +70,13 @@ class Dispatcher:
         except BaseException as error:
             self.buffer.stop(error)
         finally:
-            self.backend.close()
-            self._relay.flush(_LAST_REPORTS_SECONDS)
-            del _running[threading.get_ident()]
+            try:
+                self.backend.close()
+                self._relay.flush(_LAST_REPORTS_SECONDS)
+            finally:
+                del _running[threading.get_ident()]
+                self._has_ended = True
+                self._end.put(None)
 
     def _dispatch(self) -> None:
         buffer, scheduler = self.buffer, self.scheduler

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
@@ -60,12 +63,24 @@ class Executor(ABC):
         if (buffer := self.buffer) is not None:
             buffer.changed.notify_all()
 
+    def close_when_dropped(self, owner: object, close: Callable[[], object]) -> None:
+        """Has `close` called once the owner is garbage."""
+        weakref.finalize(owner, self._close_aside, close).atexit = False
+
+    def _close_aside(self, close: Callable[[], object]) -> None:
+        """The collector's thread may hold any lock, so it must not wait for the workers."""
+        if self.in_caller or self.buffer is None:
+            close()
+            return
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting, and stops them all.
+            threading.Thread(target=close, name="tfmpload-close", daemon=True).start()
+
     def close(self) -> None:
         with self._life_cycle():
             if (buffer := self.buffer) is not None:
                 buffer.stop(Error("The loader was closed."))
                 buffer.rearrange([])
-                buffer.pinned = []
+                buffer.pinned = {}
             self._shut_down()
             self._buffer = None
 

@@ -178,13 +178,19 @@ class Scheduler:
         messages, counts = [], Counter([each.worker for each in pinned])
         share = len(pinned) / max(len(self.workers) + self.starting, 1)
         is_open = [worker for worker, state in self.workers.items() if self._is_open(state, now)]
+        staying = [worker for worker, state in self.workers.items() if not state.closing]
         for work in pinned:
             if not is_open:
                 break
-            if (
-                not work.waiting
-                or (worker := self._place_for(work, is_open, counts, share)) is None
-            ):
+            if not work.waiting:
+                continue
+            if work.worker in self.workers:
+                fewest = min([counts[worker] for worker in staying], default=len(pinned))
+                work.is_crowded = counts[work.worker] - fewest >= 2
+                if work.is_crowded and work.can_move:
+                    counts[work.worker] -= 1
+                    work.worker, work.is_crowded = None, False
+            if (worker := self._place_for(work, is_open, counts, share)) is None:
                 continue
             state = self.workers[worker]
             if state.messages if work.needs_idle_worker else takes_turns and state.had_pinned:

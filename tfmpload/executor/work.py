@@ -39,6 +39,8 @@ class Work(ABC):
     # Pinned work has state in a worker, so its tasks go to that one, for as long as it lives.
     is_pinned = False
     worker: int | None = None
+    can_move = False  # Whether it has no such state just now.
+    is_crowded = False  # Another worker has less, so it should come to a point where it can move.
 
     def __init__(self, rows: int, stride: int = 1, divisible: bool = True) -> None:
         self.size, self.stride, self.divisible = rows, stride, divisible

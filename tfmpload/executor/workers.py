@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import queue
+import threading
 import warnings
 from collections.abc import Callable
 
@@ -12,6 +14,7 @@ from tfmpload.executor import budget
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.dispatcher import Dispatcher
 from tfmpload.executor.executor import Executor, Figures, GivesUp
+from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Backend, Slot, WorkerOptions
 from tfmpload.executor.relay import Relay
@@ -41,6 +44,7 @@ class WorkerExecutor(Executor):
         packer.snapshot()
         self._dispatcher: Dispatcher | None = None
         self._size: Size | None = None  # The latest that `capacity` was asked about.
+        self._starting, self._wanted = ProcessLock(), list[bool]()  # See `_open`.
         self._earlier_restarts = 0
         self._has_warned_of_tensorflow = False
 
@@ -142,7 +146,27 @@ class WorkerExecutor(Executor):
         return True
 
     def _open(self) -> Buffer:
-        backend = self._backend(self._packer.pack(), self._options.threads)
+        job = self._packer.pack()
+        if self._options.backend == "ray":  # Ray sets signal handlers as it starts.
+            return self._start(job)
+        # Ctrl-C reaches no other thread, so nothing is left half made. `_shut_down` waits for it.
+        wanted, outcome = [True], queue.SimpleQueue[Buffer | BaseException]()
+
+        def start() -> None:
+            try:
+                with self._starting():
+                    outcome.put(self._start(job) if wanted else Error("The loader was closed."))
+            except BaseException as error:
+                outcome.put(error)
+
+        self._wanted = wanted
+        threading.Thread(target=start, name="tfmpload-start", daemon=True).start()
+        if isinstance(found := outcome.get(), BaseException):
+            raise found
+        return found
+
+    def _start(self, job: Payload) -> Buffer:
+        backend = self._backend(job, self._options.threads)
         if self._relay_pid != os.getpid():  # Its thread has stayed behind in a fork's parent.
             self._relay, self._relay_pid = Relay(self._packer.notices), os.getpid()
         self._relay.checksums, self._relay.edited = {}, None
@@ -154,12 +178,12 @@ class WorkerExecutor(Executor):
         return dispatcher.buffer
 
     def _shut_down(self) -> None:
+        with self._starting():
+            self._wanted.clear()
         budget.leave(self)
         # A forked child has none of the workers, only the look of them.
         if (dispatcher := self._dispatcher) is not None and dispatcher.pid == os.getpid():
-            dispatcher.buffer.stop(
-                Error("The loader was closed.")
-            )  # `_open` may have been cut off.
+            dispatcher.buffer.stop(Error("The loader was closed."))  # `_open` may have been left.
             dispatcher.join()
             self._earlier_restarts += dispatcher.supervisor.restarts
         self._dispatcher = None

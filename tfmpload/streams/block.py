@@ -101,6 +101,7 @@ class Read(NamedTuple):
     spot: Spot
     address: Any  # Of a slot for large items, if the lane has had any.
     most_bytes: int
+    stops_after_part: bool  # So that the lane can move to another worker.
 
 
 class Block(NamedTuple):

@@ -82,6 +82,10 @@ class Lane(Work):
         return self._read_bytes
 
     @property
+    def can_move(self) -> bool:  # type: ignore[override]
+        return self._spot[1] == 0
+
+    @property
     def needs_idle_worker(self) -> bool:
         return bool(self.crashed)
 
@@ -102,7 +106,8 @@ class Lane(Work):
         # In the caller, a slot is no memory that the workers which load could see.
         self._slot = slot = slot if slot and slot.address is not slot.memory else None
         room = self._room[1] - self._read_bytes
-        request = Read(self.id, self.oldest, self.route, self._spot, slot and slot.address, room)
+        ids, address = (self.id, self.oldest), slot and slot.address
+        request = Read(*ids, self.route, self._spot, address, room, self.is_crowded)
         return Task(next(task_ids), rows, request, in_place=True, alone=bool(self.crashed))
 
     def accept(self, rows: list[int], result: Block) -> None:

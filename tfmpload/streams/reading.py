@@ -76,7 +76,7 @@ class _Reader:
             self._part.resume()
         while done < len(task.rows) and self.spot[0] < self.route.parts and block.room > 0:
             done += self._steps(task, context, task.rows[done:], block)
-            if time.monotonic() > block.deadline:
+            if time.monotonic() > block.deadline or (task.body.stops_after_part and not self._part):
                 break
         block.end_if_forked()
         if self._part is not None:

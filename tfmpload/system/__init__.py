@@ -3,7 +3,10 @@
 A file is a descriptor of `os` on both.
 """
 
+import contextlib
+import queue
 import sys
+from typing import Any
 
 if sys.platform == "win32":
     from tfmpload.system import windows as _own
@@ -29,7 +32,6 @@ free_pages = _own.free_pages
 is_mapped = _own.is_mapped
 
 # The parent's side of workers.
-wait_for_item = _own.wait_for_item
 unmet_need = _own.unmet_need
 most_descriptors = _own.most_descriptors
 Child = _own.Child
@@ -41,3 +43,10 @@ ask_for_stack = _own.ask_for_stack
 become_worker = _own.become_worker
 offer_stack = _own.offer_stack
 lower_priority = _own.lower_priority
+
+
+def wait_for_item(items: queue.SimpleQueue[Any]) -> Any:
+    """Ctrl-C ends the wait. Under Windows it ends no `get`, nor anywhere one that is beginning."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return items.get(timeout=0.1)

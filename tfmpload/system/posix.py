@@ -9,7 +9,6 @@ import json
 import math
 import mmap
 import os
-import queue
 import select
 import signal
 import socket
@@ -140,11 +139,6 @@ def free_pages(space: int, segment: mmap.mmap, start: int, offset: int, size: in
             fcntl.fcntl(space, _F_PUNCHHOLE, struct.pack("IIqq", 0, 0, start + offset, size))
             return True
     return False
-
-
-def wait_for_item(items: queue.SimpleQueue[Any]) -> Any:
-    """Ctrl-C ends the wait."""
-    return items.get()
 
 
 def unmet_need() -> str | None:

@@ -15,7 +15,6 @@ import mmap
 import msvcrt
 import os
 import pickle
-import queue
 import select
 import signal
 import socket
@@ -176,12 +175,6 @@ def free_pages(space: int, segment: mmap.mmap, start: int, offset: int, size: in
         first = ctypes.addressof(ctypes.c_char.from_buffer(segment, offset))
         _allocate(first, size, _MEM_RESET, _PAGE_NOACCESS)
     return True
-
-
-def wait_for_item(items: queue.SimpleQueue[Any]) -> Any:
-    while True:  # Ctrl-C gets through only between two waits.
-        with contextlib.suppress(queue.Empty):
-            return items.get(timeout=0.1)
 
 
 def unmet_need() -> str | None:
