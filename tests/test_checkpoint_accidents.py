@@ -3,18 +3,21 @@
 import collections
 import copy
 import dataclasses
+import gc
 import itertools
 import os
 import random
 import shutil
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from stateless import Stateless
+from support import wait_until
 
 import tfmpload
 from tfmpload import CheckpointCallback, StatusError
@@ -396,6 +399,18 @@ def test_a_loop_that_changes_the_model_between_its_fits_resumes_exactly(tmp_path
 
     interrupted(job, tmp_path, step)
     assert bits(job(tmp_path)) == bits(job(tmp_path)) == bits(job(None))
+
+
+def test_after_fit_a_dropped_loader_is_freed_without_the_collector(tmp_path):
+    gc.disable()
+    try:
+        model = fit(build(), tmp_path, WarmUp(), dataset=(training := data()))
+        loader = weakref.ref(training.loader)
+        del training
+        wait_until(lambda: loader() is None)
+    finally:
+        gc.enable()
+    assert steps(model) == 6
 
 
 def test_a_deep_copy_trains_as_the_callback_itself(tmp_path):

@@ -36,5 +36,5 @@ def test_missing_fashion_mnist_files_are_named_with_the_remedy(run_forked, tmp_p
 def test_the_language_model_learns_across_a_kill(run_forked):
     run_forked(EXAMPLES / "language_model.py", "run", "--kill-at", 70, returncode=-9)
     result = run_forked(EXAMPLES / "language_model.py", "run")
-    assert "epoch 2, after 10 of its steps" in result.stderr
+    assert "epoch 1, after 10 of its steps" in result.stderr
     assert float(re.findall(r"^Loss: (\S+),", result.stdout, re.MULTILINE)[0]) < 2.7

@@ -219,7 +219,8 @@ def test_a_pydatasets_hooks_run_in_each_epoch_of_fit(make_dataset, tail, tmp_pat
         return model.trained
 
     expected = [[step // 3, step % (length or 99)] for step in range(12)]
-    assert trained(stop=4) + trained(stop=5) + trained() == expected
+    # A resume restores the model's list too.
+    assert [trained(stop=4), trained(stop=9), trained()] == [expected[:4], expected[:9], expected]
 
 
 def test_checkpoints_of_a_stream_that_is_not_repeatable_are_refused_at_once(make_dataset, tmp_path):

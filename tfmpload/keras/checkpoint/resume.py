@@ -59,7 +59,8 @@ class Resumer:
     ) -> None:
         self._fit, self._positions, self._loaders, self._folder = fit, positions, loaders, folder
         reached = training_state.reached_by(fit.model)
-        self._attributes = Attributes(fit.callbacks, reached)
+        # The last callback holds this object. A cycle would keep the loader's workers alive.
+        self._attributes = Attributes(fit.callbacks[:-1], reached)
         self._rates = Rates(reached)
         last = _last_fits.get(fit.model)
         self._last = last = last if last and last.folder == str(folder) else None
