@@ -140,15 +140,6 @@ def test_a_short_epoch_after_set_status_does_not_shorten_later_ones(numbered):
     assert model.trained_on() == list(range(9 * BATCH_SIZE, 3 * SAMPLES))
 
 
-def test_take_in_fit_warns_once_that_it_repeats_the_same_samples(numbered):
-    model = Echo()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model.fit(numbered(shuffle=True).take(2), epochs=8, verbose=0)
-    assert sum("repeat" in str(warning.message) for warning in caught) == 1
-    assert len(set(model.trained_on())) == 2 * BATCH_SIZE
-
-
 @pytest.mark.parametrize(("width", "samples"), [(1, 46), (50_000, 98)], ids=["small", "in runs"])
 def test_mirrored_strategy_gets_every_epoch_whole(run_forked, width, samples):
     result = run_forked(

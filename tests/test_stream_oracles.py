@@ -414,7 +414,8 @@ def test_a_queue_loses_no_item():
     waiting = queue.SimpleQueue()
     for item in [*range(40), None]:
         waiting.put(item)
-    assert items_of(Loader(lambda: iter(waiting.get, None), **INLINE)) == list(range(40))
+    loader = Loader(lambda: iter(waiting.get, None), **INLINE)
+    assert next(iter(loader)).tolist() == [0, 1, 2, 3] and items_of(loader) == list(range(40))
 
 
 def stored_sources():

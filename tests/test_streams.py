@@ -514,3 +514,17 @@ def test_a_status_that_no_run_can_have_is_refused(damage):
         status["sources"][0]["lanes"]["2"][0] = 0 if damage == "earlier epoch" else 7
     with pytest.raises(tfmpload.StatusError, match="damaged"):
         loader.set_status(status)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_change_after_a_look_reaches_the_pass(make_loader, num_workers):
+    class Numbers:
+        first = 0
+
+        def __iter__(self):
+            return iter(range(self.first, self.first + 20))
+
+    loader = make_loader(source := Numbers(), batch_size=4, num_workers=num_workers)
+    assert next(iter(loader)).tolist() == [0, 1, 2, 3]
+    source.first = 100
+    assert items_of(loader) == list(range(100, 120))

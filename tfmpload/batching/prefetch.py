@@ -25,6 +25,7 @@ from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.executor.work import Size
 from tfmpload.order.plan import Plan, Position, Span
 from tfmpload.samples.spec import Shapes, Spec
+from tfmpload.script.state import Watch
 from tfmpload.sources.columns import SHRUNK, is_plain, shortest_length
 from tfmpload.sources.hooks import EpochHooks
 
@@ -66,6 +67,7 @@ class Prefetcher:
         self._is_intact = True
         self._plan: Plan | None = None  # The one that reads through the buffer.
         self._is_plan_stale = False  # What it has read may come from older code.
+        self._after_look: Watch | None = None  # The reading code, after a single batch.
         self.version = 0  # Goes up whenever the batches that it has given may be outdated.
         self.most_ahead: int | None = None  # A limit of the batcher's, beside the capacity.
 
@@ -101,6 +103,8 @@ class Prefetcher:
                 raise
             if group is not None and self._is_stale(waits=group.ends_epoch):
                 return self.take(plan, position, gives_up, most)
+            is_look = self.executor.in_caller and plan.item_bytes and not self._has_delivered
+            self._after_look = Watch(self._options.reads) if is_look else None
             self._is_intact = self._has_delivered = True
             if group is not None and group.ends_epoch:
                 self._checks_length = self._may_have_changed = True
@@ -123,7 +127,7 @@ class Prefetcher:
                 self._compares_all = True  # Code that changes once will do so again.
             else:
                 self._is_intact = was_intact
-            self._is_plan_stale = was_stale or (has_changed and not self.executor.in_caller)
+            self._is_plan_stale = was_stale or (has_changed and self._reads_other_items())
             self._may_have_changed = self._has_delivered = False
         return has_changed
 
@@ -270,6 +274,12 @@ class Prefetcher:
             if not self.executor.wait(buffer, work, gives_up):
                 return None
         return buffer
+
+    def _reads_other_items(self) -> bool:
+        """After an update. In the caller, only a look leaves items for the next pass."""
+        if not self.executor.in_caller:
+            return True
+        return self._after_look is not None and self._after_look.has_changed()
 
     def _is_stale(self, *, waits: bool) -> bool:
         """Whether a change in large data has come to light. Raises if that is too late."""

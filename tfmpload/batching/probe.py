@@ -91,8 +91,8 @@ class Prober:
         self._loaded += len(rows)
         if self._loaded >= self._next_look and not task.alone and self._lock.acquire(False):
             try:
-                self._next_look = self._loaded * _LOOK_FACTOR
-                self._look(task, context, rows)
+                is_first, self._next_look = self._next_look == 1, self._loaded * _LOOK_FACTOR
+                self._look(task, context, rows, is_first=is_first)
             finally:
                 self._lock.release()
         return self._fault
@@ -112,7 +112,7 @@ class Prober:
             subject = f"{'the batch with ' * (self._attempts.combine is not None)}{probe.name}"
             reporting.send(reporting.Probed(probe.number, subject, digest))
 
-    def _look(self, task: Task, context: WorkerContext, rows: list[int]) -> None:
+    def _look(self, task: Task, context: WorkerContext, rows: list[int], *, is_first: bool) -> None:
         """In the caller, a run from its start calls the code as a plain loop does."""
         request: Request = task.body
         if self._is_from_the_start is None:
@@ -120,7 +120,8 @@ class Prober:
         only_counters = context.in_caller or has_several_threads()
         if context.in_caller and self._is_from_the_start:
             return
-        if not self._watch.moved(only_counters=only_counters):
+        # A first sample often fills a cache.
+        if not self._watch.moved(only_counters=only_counters, with_growth=not is_first):
             return
         part = next(part for part in request.parts(task.rows) if rows[0] in part.rows)
         indices = part.indices if self._attempts.combine is not None else part.indices[:1]

@@ -21,6 +21,7 @@ from tfmpload.script.walk import ATOMS, LONG, Reach, Visit, attributes_of, codes
 
 MISSING: Any = object()
 
+_SEQUENCES = (list, collections.deque)
 _CODE = (type, types.FunctionType, types.ModuleType)
 
 
@@ -34,25 +35,39 @@ class Watch:
             if not _is_ours(visit)
         ]
 
-    def moved(self, *, only_counters: bool = False) -> list[str]:
+    def moved(self, *, only_counters: bool = False, with_growth: bool = True) -> list[str]:
         """The paths of those that have changed, and of iterators, which may have.
 
         It is no change that a value is first set, as a handle is, unless it is a number.
         """
         paths = []
         for (value, path, _), before, mark in self._before:
-            if _is_iterator(value) or not only_counters:
-                is_opaque = mark is None and _is_iterator(value)
-                paths += [path] * (is_opaque or mark != mark_of(value))
-            for key, now in entries_of(value).items():
-                old, is_number = before.get(key, MISSING), issubclass(type(now), numbers.Number)
-                is_first = old is None or old is MISSING
-                if _is_iterator(now) and is_first:
+            now = mark_of(value)
+            if _is_iterator(value):
+                paths += [path] * (mark is None or now != mark)
+            elif now != mark and not only_counters:
+                paths += [path] * (with_growth or not _has_grown(value, before))
+            for key, new in entries_of(value).items():
+                old = before.get(key, MISSING)
+                if is_same(old, new) or (old is MISSING and type(value) in _SEQUENCES):
+                    continue
+                is_counter = issubclass(type(new), numbers.Number) or _is_iterator(new)
+                if is_counter or not (only_counters or old is None or old is MISSING):
                     paths.append(f"{path}.{key}")
-                elif not is_same(old, now) and (is_number or not (is_first or only_counters)):
-                    is_appended = old is MISSING and type(value) in (list, collections.deque)
-                    paths += [] if is_appended else [f"{path}.{key}"]
         return paths
+
+    def has_changed(self) -> bool:
+        """Whether any value is known to be another."""
+        return any(
+            mark_of(value) != mark
+            or (now := entries_of(value)).keys() != before.keys()
+            or not all(is_same(old, now[key]) for key, old in before.items())
+            for (value, _, _), before, mark in self._before
+        )
+
+
+def _has_grown(container: Any, before: dict[Any, Any]) -> bool:
+    return type(container) in (*_SEQUENCES, dict, set) and len(container) > len(before)
 
 
 def _is_ours(visit: Visit) -> bool:
@@ -88,7 +103,7 @@ def _entries_of(holder: Any) -> dict[Any, Any]:
         module = holder.__module__ if issubclass(kind, type) else holder.__name__
         names = vars(holder) if isinstance(module, str) and files.is_own(module) else {}
         return {name: value for name, value in list(names.items()) if name[:2] != "__"}
-    if kind in (list, collections.deque):
+    if kind in _SEQUENCES:
         return dict(enumerate(list(holder))) if len(holder) <= LONG else {}
     if issubclass(kind, dict) and dict.__len__(holder) <= LONG:
         return {key: value for key, value in list(dict.items(holder)) if type(key) in ATOMS}
