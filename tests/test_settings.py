@@ -326,6 +326,203 @@ def test_patched_methods_and_values_beside_a_handle(write, seen):
     assert seen(script) == ("(2, 3, 4, 5, 6, 7)", "")
 
 
+def test_a_name_that_the_script_has_deleted_is_gone(write, run_script):
+    write(
+        "mine.py",
+        """
+        A = B = C = D = SPARE = 1
+        if A:
+            E = 1
+        class Config:
+            flip = True
+        def forget():
+            global C
+            del C
+        """,
+    )
+    write("other.py", "from mine import A, SPARE\ndef one(): return A")
+    result = run_script("""
+        import mine, other, tfmpload
+        def load(item):
+            left = [name for name in "ABCDE" if hasattr(mine, name)]
+            left += "F" * hasattr(mine, "F")
+            return "".join(left), hasattr(mine.Config, "flip"), other.one()
+        del mine.A, mine.E, mine.SPARE, mine.Config.flip
+        delattr(mine, "B"), mine.forget()
+        mine.F = 1
+        with tfmpload.Pool(load, num_workers=1) as pool:
+            print(*pool.map([0]))
+            del mine.D, mine.F
+            print(*pool.map([0]))
+    """)
+    assert (result.stdout, result.stderr) == ("('DF', False, 1)\n('', False, 1)\n", "")
+
+
+DISPATCHING = """
+import functools, threading
+LOCK = threading.Lock()
+@functools.singledispatch
+def size(value): return "any"
+@size.register(int)
+def _(value): return "int"
+@size.register(str)
+def _(value):
+    with LOCK:
+        return "str"
+class Sizer:
+    @functools.singledispatchmethod
+    def size(self, value): return "any"
+"""
+
+
+def test_what_the_script_registers_with_singledispatch(write, run_script):
+    write("mine.py", DISPATCHING)
+    result = run_script("""
+        import tfmpload
+        from mine import Sizer, size
+        class Box: pass
+        size.register(Box, lambda value: "box")
+        size.register(int, lambda value: "new")
+        size.register(bytes, size.dispatch(str))
+        Sizer.size.register(int, lambda self, value: "method")
+        load = lambda item: " ".join([*map(size, [Box(), 1, "", b"", 0.5]), Sizer().size(1)])
+        with tfmpload.Pool(load, num_workers=1) as pool:
+            print(*pool.map([0]))
+            size.register(float, lambda value: "late")
+            print(*pool.map([0]))
+    """)
+    assert result.stdout == "box new str str any method\nbox new str str late method\n"
+
+
+def test_a_registration_that_cant_travel_is_refused(write, run_script):
+    write("mine.py", DISPATCHING)
+    script = """
+        import sqlite3, tfmpload
+        from mine import size
+        database = sqlite3.connect(":memory:")
+        size.register(int, lambda value: database.total_changes)
+        tfmpload.Loader([0], size, batch_size=1).get_batch()
+    """
+    assert "has set mine.size.register(builtins.int)" in run_script(script, returncode=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "threads"), [("def", 1), ("def", 3), ("async def", 3)], ids=["one", "three", "async"]
+)
+def test_context_variables_and_thread_local_values(write, run_script, kind, threads):
+    write(
+        "mine.py",
+        """
+        import contextvars, threading
+        MODE, LOCAL = contextvars.ContextVar("mode", default="train"), threading.local()
+        class State(threading.local):
+            def __init__(self):
+                self.depth = 1
+        class Config:
+            state = State()
+        def set_size(size):
+            LOCAL.size = size
+        def read():
+            if not hasattr(LOCAL, "size"):
+                LOCAL.size = int("1")
+            return MODE.get(), getattr(LOCAL, "crop", None), LOCAL.size, Config.state.depth
+        """,
+    )
+    result = run_script(f"""
+        import mine, tfmpload
+        {kind} load(item):
+            import mine
+            return repr(mine.read())
+        token = mine.MODE.set("test")
+        mine.LOCAL.crop, mine.Config.state.depth = [2], 4
+        mine.set_size(3)
+        with tfmpload.Loader(range(9), load, batch_size=9, threads_per_worker={threads}) as loader:
+            for _ in range(2):
+                print(*{{str(each) for batch in loader for each in batch}})
+                if token:
+                    token = mine.MODE.reset(token)
+                    mine.LOCAL.crop.append(5)
+    """)
+    assert result.stdout == "('test', [2], 3, 4)\n('train', [2, 5], 3, 4)\n"
+
+
+def test_what_load_caches_for_each_thread_stays_behind(write, run_script):
+    write(
+        "mine.py",
+        """
+        import contextvars, os, sqlite3, threading
+        LOCAL, BY_NAME, OWNER = threading.local(), threading.local(), contextvars.ContextVar("o")
+        here = lambda: f"{os.getpid()} {threading.get_ident()}"
+        class Own(threading.local):
+            def __init__(self):
+                self.owner, self.database = here(), sqlite3.connect(":memory:")
+        OWN, ALIASED = Own(), threading.local()
+        def forget():
+            LOCAL.path = LOCAL.database = None
+        def cache(local, name, path):
+            if not hasattr(local, name):
+                setattr(local, name, sqlite3.connect(path))
+        def load(item, path=":memory:"):
+            if getattr(LOCAL, "path", None) != path:
+                LOCAL.path = path
+                LOCAL.database, LOCAL.owner = sqlite3.connect(path), here()
+            cache(BY_NAME, "database", path)
+            alias = ALIASED
+            if not hasattr(alias, "owner"):
+                alias.owner = here()
+            if OWNER.get(None) is None:
+                OWNER.set(here())
+            for each in (LOCAL, BY_NAME, OWN):
+                each.database.execute("SELECT 1")
+            return LOCAL.owner == OWN.owner == OWNER.get() == alias.owner == here()
+        """,
+    )
+    result = run_script("""
+        import os, mine, tfmpload
+        mine.LOCAL.path = None
+        mine.load(0)
+        setup = lambda: os.write(1, b"setup ")
+        options = dict(batch_size=9, num_workers=1, threads_per_worker=3, setup=setup)
+        with tfmpload.Loader(range(9), mine.load, **options) as loader:
+            print([bool(batch.all()) for _ in range(2) for batch in loader])
+    """)
+    assert (result.stdout, result.stderr) == ("setup [True, True]\n", "")
+
+
+@pytest.mark.parametrize("change", ["mine.LOCAL.database = database", "mine.VALUE.set(database)"])
+def test_a_threads_value_that_cant_travel_is_refused(write, run_script, change):
+    write(
+        "mine.py",
+        """
+        import contextvars, threading
+        LOCAL, VALUE = threading.local(), contextvars.ContextVar("value", default=None)
+        def load(item): return getattr(LOCAL, "database", None) is VALUE.get()
+        """,
+    )
+    script = f"""
+        import sqlite3, mine, tfmpload
+        database = sqlite3.connect(":memory:")
+        {change}
+        tfmpload.Loader([0], mine.load, batch_size=1).get_batch()
+    """
+    assert f"has set {change[:10]}" in run_script(script, returncode=1).stderr
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_decimal_context_and_added_mime_types(run_script, threads):
+    result = run_script(f"""
+        import decimal, mimetypes, tfmpload
+        decimal.getcontext().prec = 3
+        mimetypes.add_type("image/mine", ".mine")
+        load = lambda item: f"{{decimal.Decimal(1) / 3}} {{mimetypes.guess_type('a.mine')[0]}}"
+        loader = tfmpload.Loader(range(9), load, batch_size=9, threads_per_worker={threads})
+        print(*{{str(each) for batch in loader for each in batch}})
+        mimetypes.add_type("image/new", ".mine")
+        print(*{{str(each) for batch in loader for each in batch}})
+    """)
+    assert result.stdout == "0.333 image/mine\n0.333 image/new\n"
+
+
 def test_a_global_that_the_script_has_opened_by_a_trial_stays_behind(seen):
     script = """
         import sqlite3

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from tfmpload.executor import pickling
 from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Job
-from tfmpload.script import files, libraries, values
+from tfmpload.script import files, libraries, per_thread, values
 from tfmpload.script.settling import Link
 from tfmpload.script.usage import Usage
-from tfmpload.script.values import Address, Setting, Shipped
+from tfmpload.script.values import MISSING, Address, Registration, Setting, Shipped
 from tfmpload.script.walk import ATOMS, attributes_of
 from tfmpload.sources.shared import shared_containers
 
@@ -41,6 +41,7 @@ class Contents:
     Attributes:
         modules: The names of all that a worker may import for the pickles so far.
         handles: The ids of the objects that stay behind, as each worker has its own.
+        per_thread: What is sent for each context variable and `threading.local` that the code uses.
     """
 
     def __init__(self, usage: Usage) -> None:
@@ -48,13 +49,14 @@ class Contents:
         self.settings: list[Setting] = []
         self.modules = {*reach.modules, *reach.imports, *usage.used.names.intersection(sys.modules)}
         self.handles: set[int] = set()
+        self.per_thread: dict[Address, list[Setting]] = {}
         self._usage, self._shared = usage, shared_containers(reach)
         self._locks: dict[int, Call] = {}
         self._links = {id(vars(m)): Link(Address(name, ())) for name, m in reach.modules.items()}
         named = [pair for name in reach.modules for pair in usage.values_of(name)]
         for address, value in named:  # Of an object that has several names, the first counts.
-            is_linked = type(value) not in (*ATOMS, tuple) and usage.is_named(address)
-            if is_linked and not issubclass(type(value), _NEVER_LINKED):
+            is_linked = type(value) not in (*ATOMS, tuple, Registration) and value is not MISSING
+            if is_linked and usage.is_named(address) and not issubclass(type(value), _NEVER_LINKED):
                 self._links.setdefault(id(value), Link(address))
         self._add([*named, *[(address, address.get()) for address in usage.patched]])
 
@@ -104,21 +106,27 @@ class Contents:
     def _shipped(self, setting: Setting, outer: tuple[int, ...]) -> Setting:
         """`outer` has the ids of the values that it is a part of."""
         address, value = setting.address, setting.value
-        if type(value) in ATOMS:
+        if type(value) in ATOMS or value is MISSING:
             return setting
         link = self._links.get(id(value))
         is_home = link is None or link.address == address
         payload, parts = self._packed(value, is_home=is_home), None
         if payload is None or (is_home and _holds_numbers(value, _MOST_DEPTH // 2)):
             outer, parts = (*outer, id(value)), []
-            for name, part in values.parts_of(value).items() if len(outer) < _MOST_DEPTH else ():
+            is_holder = per_thread.is_holder(value)
+            found = self._usage.per_thread_values(address) if is_holder else values.parts_of(value)
+            for name, part in found.items() if len(outer) < _MOST_DEPTH else ():
                 if id(part) not in outer:
                     inner = self._usage.setting(address.inner(name), part, setting)
                     parts.append(self._shipped(inner, outer))
+            if is_holder and self._usage.is_watched(address.variable()):
+                self.per_thread[address] = parts
+        elif type(value) is Registration and value.origin():
+            parts = []  # The worker's import has most likely made the same.
         if payload is None:
             if type(value) in _LOCKS:
                 self._locks.setdefault(id(value), Call(_LOCKS[type(value)]))
-            if not values.is_open_to_parts(value):
+            if not values.is_open_to_parts(value) and type(value) is not Registration:
                 self.handles.add(id(value))
             payload = self._packed(value, with_new_locks=True)
         elif any(p.role == "address" and p.value >= values.HIGH_ADDRESS for p in parts or ()):

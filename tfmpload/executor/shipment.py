@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import pickle
 import sys
 from typing import Any, NamedTuple
 
@@ -35,6 +37,7 @@ class _Surroundings(NamedTuple):
     files: Snapshot
     switches: libraries.Switches
     rules: reporting.Rules
+    early: list[str]  # Modules with values for each thread, which must be there before the threads.
 
 
 class Packer:
@@ -64,20 +67,21 @@ class Packer:
 
     def pack(self) -> Payload:
         """For new workers. Raises a TypeError that names the part that can't be pickled."""
-        shipment, taken, usage = self._packed()
-        self._basis = {None: os.getcwd(), **_by_source(taken), **_open_files(usage)}
+        shipment, taken, _, fixed = self._packed()
+        self._basis = {None: os.getcwd(), **_by_source(taken), **fixed}
         self._basis.update(os.environ.items())
         return shipment
 
     def repack(self) -> Payload | None:
         """For the workers that are running. None if only new ones will do."""
-        shipment, taken, usage = self._packed()
+        shipment, taken, usage, fixed = self._packed()
         sources = _by_source(taken)
         self._basis = {**sources, **self._basis}
-        now = {**_environment(usage), **sources, **_open_files(usage)}
+        now = {**_environment(usage), **sources, **fixed}
         return shipment if all(self._basis.get(key) == now[key] for key in now) else None
 
-    def _packed(self) -> tuple[Payload, Snapshot, Usage]:
+    def _packed(self) -> tuple[Payload, Snapshot, Usage, dict[object, object]]:
+        """The dict has what else a worker can't change once it runs."""
         job, taken = self._job, self.snapshot()
         if "source" in job.parts:
             job = job.with_source(map_columns(job.parts["source"], packed))
@@ -100,20 +104,23 @@ class Packer:
         else:
             contents.add_values_of(taken.modules.keys() - needed)
         switches = libraries.switches(usage.reach, packages)
-        surroundings = _Surroundings(list(sys.argv), sent, switches, reporting.rules())
+        per_thread = {address: parts for address, parts in contents.per_thread.items() if parts}
+        early = [address.module for address in per_thread]
+        surroundings = _Surroundings(list(sys.argv), sent, switches, reporting.rules(), early)
         shipment = Payload.of(
             Call(_unpack, (surroundings, Payload.of((contents.settings, pickled))))
         )
-        self.watch = Watch(_Watched(self._job, usage).read, contents.handles)
-        return shipment, taken, usage
+        watched = _Watched(self._job, usage, list(contents.per_thread))
+        self.watch = Watch(watched.read, contents.handles)
+        return shipment, taken, usage, {**_open_files(usage), (): pickle.dumps(per_thread)}
 
 
 class _Watched:
     """What a change may come through. The code can come to use anything else only by way of it."""
 
-    def __init__(self, job: Job, usage: Usage) -> None:
-        self._parts, self._usage = job.parts, usage
-        self._configured = libraries.configured()
+    def __init__(self, job: Job, usage: Usage, per_thread: list[Address]) -> None:
+        self._parts, self._usage, self._per_thread = job.parts, usage, per_thread
+        self._configured = libraries.configured(usage.used)
 
     def read(self) -> list[Any]:
         usage, modules = self._usage, self._usage.used.modules
@@ -124,6 +131,7 @@ class _Watched:
             self._parts,
             [(str(address), value) for address, value in members if usage.is_watched(address)],
             [(str(address), address.get()) for address in patched],
+            [usage.per_thread_values(address) for address in self._per_thread],
             # A reload makes a new spec. IPython's autoreload may only give a function new code.
             [id(module.__spec__) for module in modules.values()],
             [hash(function.__code__) for function in usage.functions],
@@ -165,6 +173,9 @@ def _unpack(surroundings: _Surroundings, contents: Payload) -> Job:
     reporting.expect_handlers(surroundings.rules)
     importing.install(surroundings.files, after_import)
     opened: Job = pickling.unpack(job)
+    for name in surroundings.early:
+        importlib.import_module(name)
+    own.begin()
     reporting.follow(surroundings.rules)
     return opened
 

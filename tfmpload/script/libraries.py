@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from tfmpload import effects
-from tfmpload.script import files, syntax
+from tfmpload.script import files, per_thread, syntax
 from tfmpload.script.settling import Values
 from tfmpload.script.values import Address, Setting, role_of
 from tfmpload.script.walk import ATOMS, Reach, codes_in, function_in
@@ -85,6 +85,7 @@ def _set_flag(flags: Any, name: str, value: Any) -> None:
 
 
 _PER_THREAD = {
+    "decimal": _pair("getcontext", "setcontext"),
     "numpy": _Configuration(lambda m: m.geterr(), lambda m, k, v: m.seterr(**{k: v})),
     "sklearn": _Configuration(lambda m: m.get_config(), lambda m, k, v: m.set_config(**{k: v})),
     "torch.autograd": _Configuration(
@@ -107,6 +108,10 @@ _CONFIGURATIONS = {
     "matplotlib": _Configuration(
         lambda m: {k: v for k, v in dict.items(m.rcParams) if k not in ("backend", "interactive")},
         lambda m, k, v: m.rcParams.update({k: v}),
+    ),
+    "mimetypes": _Configuration(
+        lambda m: {True: m.types_map, False: m.common_types},
+        lambda m, is_strict, v: [m.add_type(v[ending], ending, is_strict) for ending in v],
     ),
     "nltk.data": _Configuration(lambda m: {0: m.path}, lambda m, _, v: m.path.__init__(v)),
     "pandas": _Configuration(
@@ -176,11 +181,12 @@ def state(reach: Reach, names: list[str]) -> list[Any]:
     return [*found, *(_CONFIGURATIONS[name].read(sys.modules[name]) for name in names)]
 
 
-def configured() -> list[str]:
-    """Without what is set for each thread, as a pass may begin on any."""
-    return [
-        n for n in _CONFIGURATIONS if n in sys.modules and n not in _PER_THREAD and _options_of(n)
-    ]
+def configured(reach: Reach) -> list[str]:
+    """The libraries whose options are watched between passes."""
+    left_out = set(_PER_THREAD)  # A pass may begin on any thread.
+    if reach.names.isdisjoint({"mimetypes", "guess_type", "guess_extension"}):
+        left_out.add("mimetypes")  # Its table grows when any library of the trainer first uses it.
+    return [n for n in _CONFIGURATIONS if n in sys.modules and n not in left_out and _options_of(n)]
 
 
 def _has_switches(name: str) -> bool:
@@ -261,6 +267,7 @@ class Libraries:
             jax.update("jax_platforms", "cpu")
 
     def apply_to_thread(self) -> None:
+        per_thread.apply_to_thread()
         for name in sys.modules.keys() & _PER_THREAD:
             _configure(name, self._shipped.options.get(name, {}))
 

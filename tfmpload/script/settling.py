@@ -15,17 +15,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tfmpload.errors import WorkerError
-from tfmpload.script import files, syntax
+from tfmpload.script import files, per_thread, syntax
 from tfmpload.script.importing import text_of
 from tfmpload.script.values import (
     HIGH_ADDRESS,
     MISSING,
     Address,
+    Registration,
     Setting,
     Shipped,
     kind_of,
     role_of,
 )
+from tfmpload.script.walk import dispatcher_in
 
 # Flags that this worker's own first use has yet to set, each with the value that it has till then.
 postponed: dict[Address, tuple[Any, Setting]] = {}
@@ -59,7 +61,8 @@ class Values:
         self._given: list[tuple[Setting, Any]] = []  # With the object that was put in its place.
         self._kept: set[int] = set()
         self._lost: list[Setting] = []
-        self._is_set_up = False
+        self._deleted: list[Address] = []
+        self._is_unpickled = self._is_set_up = False
         self._descriptors = {number for number in range(64) if role_of(number)}  # tfmpload's own.
         postponed.clear()
         Values.current = self
@@ -71,8 +74,17 @@ class Values:
                 for address in list(self._waiting.get(name, ())):
                     self.apply_one(address)
                 self._waiting.pop(name, None)
+        # Until the job is there, a module may be imported that needs such a name.
+        while self._is_unpickled and self._deleted:
+            if (address := self._deleted.pop()).get() is not MISSING:
+                delattr(address.owner(), address.names[-1])
         if self._is_set_up:
             self._refuse_lost()
+
+    def begin(self) -> None:
+        """Call it once the job has been unpickled."""
+        self._is_unpickled = True
+        self.apply()
 
     def add_names(self, unfinished: list[str]) -> None:
         """A module that is half imported may need a name that the script has added to a library."""
@@ -89,6 +101,9 @@ class Values:
     def settle(self, setting: Setting, *, in_place: bool = False) -> None:
         address, value = setting.address, setting.value
         if address.owner() is None:
+            return
+        if value is MISSING:
+            self._deleted.append(address)
             return
         own = address.get()
         if _is_own.setdefault(address, self._stands_for_this_process(setting, own)):
@@ -129,6 +144,7 @@ class Values:
     def _settle_object(self, setting: Setting, own: Any, in_place: bool) -> None:
         value: Shipped = setting.value
         is_taken = value.parts and id(own) in self._kept  # By another name, with other parts.
+        is_taken = is_taken and not per_thread.is_holder(own)
         self._kept.add(id(own))
         if value.parts is not None and kind_of(own) == value.kind and not is_taken:
             if type(own) is dict and value.parts:
@@ -136,6 +152,8 @@ class Values:
                     del own[key]
             for part in value.parts:
                 self.settle(part)
+            if per_thread.is_holder(own):
+                per_thread.share(own, [part.address.names[-1] for part in value.parts])
             return
         if value.parts is not None and setting.is_lazy and not own:
             return
@@ -175,7 +193,11 @@ class Values:
     def _set(self, setting: Setting, value: Any) -> None:
         owner, name = setting.address.owner(), setting.address.names[-1]
         try:
-            if isinstance(owner, (type, types.ModuleType, types.FunctionType)):
+            if type(value) is Registration:
+                dispatcher_in(owner).register(*value)
+            elif per_thread.is_holder(owner):
+                per_thread.set_here(owner, name, value)
+            elif isinstance(owner, (type, types.ModuleType, types.FunctionType)):
                 setattr(owner, name, value)
             elif type(owner) in (dict, list):
                 owner[name] = value

@@ -8,18 +8,25 @@ import functools
 import itertools
 import re
 import types
-from typing import Any
+from typing import Any, NamedTuple
+
+from tfmpload.script.per_thread import VALUE
 
 _ASKS_FOR_ACCELERATOR = re.compile(r"\.(cuda|mps|xpu)\.|_devices\(|gpu_available\(|VISIBLE_DEVICES")
 
 
 @functools.lru_cache(maxsize=2)
-def statements(text: bytes) -> list[ast.stmt]:
-    """At any depth. Empty for a text that doesn't parse."""
+def _top(text: bytes) -> list[ast.stmt]:
+    """Empty for a text that doesn't parse."""
     try:
-        found: list[Any] = list(ast.parse(text).body)
+        return ast.parse(text).body
     except (SyntaxError, ValueError):
         return []
+
+
+def statements(text: bytes) -> list[ast.stmt]:
+    """At any depth."""
+    found: list[Any] = list(_top(text))
     for node in found:
         for field in ("body", "orelse", "finalbody", "handlers", "cases"):
             found += getattr(node, field, ())
@@ -42,20 +49,74 @@ def imports(text: bytes) -> list[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def changed_names(text: bytes) -> list[tuple[tuple[str, ...], bool]]:
-    """The dotted names that it assigns, with True, and those that it may change in place."""
+def changed_names(text: bytes) -> list[tuple[tuple[str, ...], str]]:
+    """Dotted names, each with what the text may do to it: "setattr", "delattr" or "mutate"."""
     found = set()
     for node in statements(text):
-        for target in _targets(node):
-            found.add((_dotted(target), isinstance(target, ast.Attribute)))
+        action = "delattr" if isinstance(node, ast.Delete) else "setattr"
+        for target in node.targets if isinstance(node, ast.Delete) else _targets(node):
+            found.add((_dotted(target), action if isinstance(target, ast.Attribute) else "mutate"))
         if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-            if (called := _dotted(call.func)) == ("setattr",) and len(call.args) == 3:
+            if (called := _dotted(call.func)) in [("setattr",), ("delattr",)] and call.args[1:]:
                 given = getattr(call.args[1], "value", None)
                 names = [given] if isinstance(given, str) else _quoted_words(text)
-                found.update(((*_dotted(call.args[0]), name), True) for name in names)
+                found.update(((*_dotted(call.args[0]), name), called[0]) for name in names)
             else:
-                found.add((called[:-1], False))
+                found.add((called[:-1], "mutate"))
     return sorted(each for each in found if len(each[0]) > 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def defined_names(text: bytes) -> list[str]:
+    """Those that a module assigns or defines at its top, under no condition."""
+    top: list[Any] = _top(text)
+    targets = [target for node in top if getattr(node, "value", 0) for target in _targets(node)]
+    names = [target.id for target in targets if isinstance(target, ast.Name)]
+    return names + [node.name for node in top if hasattr(node, "decorator_list")]
+
+
+class Store(NamedTuple):
+    """A place that sets a thread-local attribute, or a context variable."""
+
+    function: str  # Empty outside of one.
+    name: str  # Empty if it is computed.
+    is_argument: bool
+    value: ast.AST
+
+    def is_call(self) -> bool:
+        return any(isinstance(node, ast.Call) for node in ast.walk(self.value))
+
+    def may_give(self, value: Any) -> bool:
+        given = self.value.value if isinstance(self.value, ast.Constant) else value
+        return given is value or (type(given) is type(value) and given == value)
+
+
+@functools.lru_cache(maxsize=4096)
+def stores(text: bytes, variable: str) -> list[Store]:
+    """Into the `threading.local` or context variable of this name."""
+    found: list[Store] = []
+    nodes: list[Any] = [(node, None) for node in _top(text)] if variable.encode() in text else []
+    for node, function in nodes:
+        function = node if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) else function
+        nodes += [(child, function) for child in ast.iter_child_nodes(node)]
+        for name, value in _stored_by(node, variable):
+            signature = ast.walk(function.args) if function else ()
+            is_argument = getattr(value, "id", "") in [getattr(a, "arg", 0) for a in signature]
+            found.append(Store(function.name if function else "", name, is_argument, value))
+    return found
+
+
+def _stored_by(node: Any, variable: str) -> list[tuple[str, ast.AST]]:
+    if isinstance(node, ast.Call) and node.args:
+        called = _dotted(node.func)
+        if called[-2:] == (variable, "set"):
+            return [(VALUE, node.args[0])]
+        if called in [("setattr",), ("vars",)] and _dotted(node.args[0])[-1] == variable:
+            return [("", node)]
+    if isinstance(node, ast.Attribute) and _dotted(node)[-2:] == (variable, "__dict__"):
+        return [("", node)]
+    targets = [each for each in _targets(node) if isinstance(each, ast.Attribute)]
+    return [(t.attr, node.value or node) for t in targets if _dotted(t.value)[-1] == variable]
 
 
 def is_computed(text: bytes, name: str) -> bool:

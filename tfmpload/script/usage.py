@@ -9,12 +9,13 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfmpload.script import files, libraries, syntax, values
+from tfmpload.script import files, libraries, per_thread, syntax, values
 from tfmpload.script.importing import Snapshot, Source
 from tfmpload.script.values import MISSING, Address, Setting
 from tfmpload.script.walk import ATOMS, Reach, codes_in
 
 _LOOK_UP_BY_STRING = frozenset({"getattr", "globals", "vars", "__dict__"})
+_MUTABLE = (dict, list, set)
 
 
 class Usage:
@@ -27,6 +28,8 @@ class Usage:
     """
 
     def __init__(self, parts: Mapping[str, Any], taken: Snapshot) -> None:
+        self._texts = {n: s.text for n, s in taken.modules.items() if isinstance(s, Source)}
+        self._unread_texts = [source.text for source in taken.unread.values()]
         roots, self._codes = dict(parts), list[types.CodeType]()
         for path, text, _ in taken.unread.values():
             for name, _ in syntax.imports(text):
@@ -43,7 +46,7 @@ class Usage:
             c for f in self.functions if self._is_called(f) for c in codes_in(f.__code__)
         ]
         self._names = self.used.names | {function.__name__ for function in self.functions}
-        changed = [*changed_by_script(), *_changed_by_modules(taken)]
+        changed = [*changed_by_script(), *_changed_by_modules(self._texts)]
         self._assigned = dict.fromkeys(changed)
         changed += libraries.functions_of_the_script()
         self.patched = [a for a in dict.fromkeys(changed) if libraries.is_patchable(a.module)]
@@ -58,9 +61,47 @@ class Usage:
             is_default = values.name_of(address) != address.names[-1]
             if self.is_named(address) or (not is_default and values.is_plain(value)):
                 yield address, value
-        for address in self._assigned:  # Also in places that `members` leaves out.
-            if address.module == name and members.keys().isdisjoint(address.with_outer_ones()):
+        text = self._texts.get(name, b"") if name in self.reach.modules else b""
+        deleted = [
+            Address(name, (each,))
+            for each in syntax.defined_names(text)
+            if each not in vars(module)
+        ]
+        may_miss = not self.used.names.isdisjoint({"hasattr", "dir"})
+        for address in [*self._assigned, *deleted]:  # Also in places that `members` leaves out.
+            is_new = address.module == name and members.keys().isdisjoint(address.with_outer_ones())
+            if is_new and (address.get() is not MISSING or may_miss or self.is_named(address)):
                 yield address, address.get()
+
+    def per_thread_values(self, address: Address) -> dict[str, Any]:
+        """Of the `threading.local` or context variable there, without what is only cached in it."""
+        holder, variable = address.get(), str(address.variable().names[-1])
+        if not per_thread.is_holder(holder) or not (found := per_thread.entries(holder)):
+            return {}
+        texts = [self._texts.get(name, b"") for name in {address.module, *self.used.modules}]
+        texts += self._unread_texts
+        in_modules = [store for text in texts for store in syntax.stores(text, variable)]
+        methods = syntax.stores(self._texts.get(type(holder).__module__, b""), "self")
+        in_modules += [store for store in methods if hasattr(type(holder), store.function)]
+        in_script = [store for text in _script_texts() for store in syntax.stores(text, variable)]
+
+        # What the loading code sets is a cache. It may do so through an alias.
+        loading = {"__init__", *(code.co_name for code in self._codes)}
+        cached = {store.name for store in [*in_modules, *in_script] if store.function in loading}
+        users = [code for code in self._codes if variable in code.co_names]
+        cached.update(name for name in found if syntax.setters(users, name))
+
+        # But that is only a default if the script sets the name too: itself, or through a setter.
+        makers = {store.function for store in in_modules if store.is_call()}
+        by_script = [store for store in in_script if store.function not in loading] + [
+            store
+            for store in in_modules
+            if store.function not in makers
+            and (store.is_argument or store.function not in loading)
+            and values.is_plain(found.get(store.name))
+        ]
+        chosen = {store.name for store in by_script if store.may_give(found.get(store.name))}
+        return {n: v for n, v in found.items() if n in chosen or cached.isdisjoint({n, ""})}
 
     def is_named(self, address: Address) -> bool:
         is_reached = self._looks_up or values.name_of(address) in self.reach.names
@@ -84,6 +125,11 @@ class Usage:
             role = ""  # It is the user's choice, and looks like a descriptor or address by chance.
         if outer is None:
             is_used = self.is_used(address)
+        elif per_thread.is_holder(outer.value):
+            is_named = name in self._names or name == per_thread.VALUE
+            may_be_cached = "setattr" in self._names or bool(syntax.setters(self._codes, name))
+            is_lazy = may_be_cached and type(value) not in ATOMS
+            return Setting(address, value, role, outer.is_used and is_named, is_lazy)
         else:
             is_used = outer.is_used and (is_entry or name in self._names)
         if type(value) in ATOMS:
@@ -115,29 +161,33 @@ class Usage:
         return not is_method or name in self.used.names or name[:2] == "__" or is_called_by_library
 
 
-def changed_by_script() -> Iterator[Address]:
+def _script_texts() -> list[bytes]:
     scope = files.namespace(sys.modules.get("__main__"))
     entries: list[Any] = list(linecache.cache.values())
     cells = [each[2] for each in entries if len(each) == 4 and each[1] is None]  # A notebook's.
     texts = [*cells, linecache.getlines(scope.get("__file__") or "")]
     if "-c" in sys.orig_argv[:-1]:
         texts.append([sys.orig_argv[sys.orig_argv.index("-c") + 1]])
-    for lines in texts:
-        yield from _changed_by("".join(lines).encode(errors="replace"), scope)
+    return ["".join(lines).encode(errors="replace") for lines in texts]
 
 
-def _changed_by_modules(taken: Snapshot) -> Iterator[Address]:
-    for name, source in taken.modules.items():
-        if isinstance(source, Source):
-            found = _changed_by(source.text, files.namespace(sys.modules.get(name)))
-            yield from (address for address in found if address.module != name)
+def changed_by_script() -> Iterator[Address]:
+    for text in _script_texts():
+        yield from _changed_by(text, "__main__")
 
 
-def _changed_by(text: bytes, scope: Mapping[str, Any]) -> Iterator[Address]:
-    """What this text, which has these globals, assigns or changes in modules and their classes."""
+def _changed_by_modules(texts: Mapping[str, bytes]) -> Iterator[Address]:
+    for name, text in texts.items():
+        yield from (address for address in _changed_by(text, name) if address.module != name)
+
+
+def _changed_by(text: bytes, module: str) -> Iterator[Address]:
+    """What this module's text assigns, deletes or changes in modules and their classes."""
+    scope = files.namespace(sys.modules.get(module))
     imported = {name: sys.modules.get(full) for full, name in syntax.imports(text)}
-    for (first, *names), is_assigned in syntax.changed_names(text):
-        value, address = scope.get(first, imported.get(first)), None
+    for (first, *names), action in syntax.changed_names(text):
+        value: Any = scope.get(first, imported.get(first))
+        address = None
         for name in names:
             if issubclass(type(value), types.ModuleType):
                 address = Address(value.__name__, ())
@@ -145,6 +195,11 @@ def _changed_by(text: bytes, scope: Mapping[str, Any]) -> Iterator[Address]:
                 address = Address(str(value.__module__), tuple(value.__qualname__.split(".")))
             address = address and address.inner(name)
             value = files.namespace(value).get(name, MISSING)
-        is_changed = value is not MISSING and (is_assigned or type(value) in (dict, list, set))
+        if value is MISSING:
+            is_changed = (
+                action == "delattr" and address is not None and files.is_own(address.module)
+            )
+        else:
+            is_changed = action == "setattr" or (action == "mutate" and type(value) in _MUTABLE)
         if is_changed and address is not None and address.get() is value:
             yield address

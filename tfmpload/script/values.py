@@ -14,6 +14,7 @@ import os
 import re
 import stat
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
@@ -23,15 +24,21 @@ import numpy as np
 
 from tfmpload import system
 from tfmpload.checks import is_a
-from tfmpload.script import files
-from tfmpload.script.walk import ATOMS, LONG, attributes_of, function_in
+from tfmpload.script import files, per_thread
+from tfmpload.script.walk import ATOMS, LONG, attributes_of, dispatcher_in, function_in
 
-MISSING: Any = object()
+
+class _Missing(enum.Enum):
+    MISSING = 0
+
+
+MISSING: Any = _Missing.MISSING  # It is the same object in a worker.
 HIGH_ADDRESS = 1 << 32  # From here on, a number lies in a process's memory hardly ever by chance.
 
 _MOST_PLAIN_PARTS = 2000
 _MOST_PLAIN_BYTES = 1 << 20
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
+_REGISTER = "register("
 _DEVICE = re.compile(r"/?(device:)?(?:(cpu)|cuda|mps|xpu|gpu)(:\d+)?", re.IGNORECASE)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
@@ -73,14 +80,38 @@ def _entries(owner: Any) -> Mapping[Any, Any]:
         return dict(enumerate(owner))
     if type(owner) is dict:
         return owner
+    if per_thread.is_holder(owner):
+        return per_thread.entries(owner)
+    if dispatcher_in(owner):
+        return {**files.namespace(owner), **_registrations(owner)}
     return (
         dict(attributes_of(owner)) if hasattr(type(owner), "__slots__") else files.namespace(owner)
     )
 
 
+class Registration(NamedTuple):
+    """One of a `singledispatch` function's implementations."""
+
+    kind: type
+    function: Any
+
+    def origin(self) -> str:
+        """The place that defines the function. Empty unless that says all about the function."""
+        function = self.function
+        if type(function) is not types.FunctionType or function.__module__ == "__main__":
+            return ""
+        place = f"{function.__module__}.{function.__qualname__}:{function.__code__.co_firstlineno}"
+        return "" if "<locals>" in place else place
+
+
+def _registrations(member: Any) -> dict[str, Registration]:
+    pairs = list(dispatcher.registry.items()) if (dispatcher := dispatcher_in(member)) else []
+    return {f"{_REGISTER}{k.__module__}.{k.__qualname__})": Registration(k, f) for k, f in pairs}
+
+
 class Setting(NamedTuple):
     address: Address
-    value: Any  # On its way to a worker, an atom or a `Shipped`.
+    value: Any  # On its way to a worker, an atom, a `Shipped` or `MISSING`.
     role: str = ""  # See `role_of`.
     is_used: bool = False  # The code that the workers run mentions it.
     is_lazy: bool = False  # That code sets it on first use.
@@ -106,6 +137,7 @@ def members(place: Address, owner: Any) -> Iterator[tuple[Address, Any]]:
         inner = function_in(value)
         if not isinstance(name, str) or name.startswith(("_abc_", "__annotate")):
             continue
+        yield from [(address.inner(n), each) for n, each in _registrations(value).items()]
         if issubclass(kind, types.ModuleType):
             if str(files.namespace(value).get("__name__")).rpartition(".")[2] != name:
                 yield address, value
@@ -134,8 +166,9 @@ def _is_patch(value: Any, address: Address) -> bool:
 
 
 def name_of(address: Address) -> Any:
-    """The name by which code refers to it. For defaults, that is their function's."""
-    return address.names[-2 if address.names[-1] in _DEFAULTS else -1]
+    """The name by which code refers to it. For defaults and registrations, their function's."""
+    last = address.names[-1]
+    return address.names[-2] if last in _DEFAULTS or str(last).startswith(_REGISTER) else last
 
 
 def _is_defined_at(value: Any, address: Address) -> bool:
@@ -172,7 +205,7 @@ def is_open_to_parts(value: Any) -> bool:
         return len(value) <= LONG and ATOMS.issuperset(map(type, value))
     if kind in (list, tuple):
         return len(value) <= LONG
-    is_own = files.is_own(str(kind.__module__)) and not issubclass(kind, type)
+    is_own = files.is_own(str(kind.__module__)) and not issubclass(kind, (type, threading.local))
     return kind in _RECORDS or is_own
 
 
@@ -186,10 +219,12 @@ def parts_of(value: Any) -> dict[Any, Any]:
 
 def kind_of(value: Any) -> str:
     """All that can be told of a handle: its class, and the file that it reads."""
-    about = len(value) if type(value) in (list, tuple) else None
+    about: object = len(value) if type(value) in (list, tuple) else None
     with contextlib.suppress(Exception):
         if isinstance(value, io.IOBase) and not value.writable():
             about = os.path.basename(value.name)  # type: ignore[attr-defined]
+        elif type(value) is Registration:
+            about = value.origin()
         elif is_a(value, "sqlite3", "Connection"):
             about = os.path.basename(value.execute("PRAGMA database_list").fetchone()[2])
     return type(value).__qualname__ + (f" of {about}" if about else "")

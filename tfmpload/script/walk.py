@@ -30,6 +30,7 @@ CACHED_FUNCTION = type(functools.cache(abs))
 
 _FIRST_FEW = 8
 _SHORT = 32  # The entries of a longer container wait until all code has been seen.
+_DISPATCHER = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _SEQUENCES = (list, tuple, collections.deque)
 # The only objects of the standard library, beside containers, that hold the user's own.
@@ -163,6 +164,8 @@ class Reach:
         by_name = is_importable(function)
         if by_name or not self._is_own(module):
             self._note_module(module)
+        if dispatcher_in(function) and is_importable(function):
+            self._note_module(function.__module__)
         if not self._is_own(module):
             return
         defaults = [
@@ -275,6 +278,13 @@ def function_in(member: Any) -> Any:
     """What a static method, a class method or a property calls. Any other member stays as it is."""
     is_wrapper = type(member) in (staticmethod, classmethod, property)
     return getattr(member, _WRAPPERS[type(member)][0]) if is_wrapper else member
+
+
+def dispatcher_in(member: Any) -> Any:
+    """The `singledispatch` function that it is or calls, if any."""
+    member = member.dispatcher if type(member) is functools.singledispatchmethod else member
+    is_one = type(member) is types.FunctionType and member.__code__ is _DISPATCHER
+    return member if is_one else None
 
 
 def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
