@@ -24,7 +24,8 @@ from tfmpload.checks import is_a
 from tfmpload.executor.pickling import Pickler, mapped_file_of, reduce_hdf5
 from tfmpload.script import files
 from tfmpload.script.kinds import Kinds, is_image_iterator
-from tfmpload.script.walk import ATOMS, codes_in, is_importable, members_of, operands
+from tfmpload.script.values import public_atoms
+from tfmpload.script.walk import ATOMS, closure_of, codes_in, is_importable, members_of, operands
 from tfmpload.sources.packed import estimate
 
 _MOST_ENTRIES, _MOST_BYTES = 64, 1 << 16  # More than this is bulk.
@@ -201,7 +202,7 @@ class _Digester(Pickler):
         if issubclass(kind, np.ndarray):
             return self._array(value)
         if id(value) in self._handles:
-            return [self._identity(value), _public(value)]
+            return [self._identity(value), public_atoms(value)]
         if self._generators.of(value) and not is_image_iterator(value):
             return [kind]  # Its state doesn't matter, as it is seeded for each sample.
         is_arrow = str(kind.__module__).startswith("pyarrow") and hasattr(kind, "nbytes")
@@ -212,17 +213,13 @@ class _Digester(Pickler):
         if stamp := hdf5_stamp(value):
             return [super().reducer_override(value), stamp]
         if is_a(value, "keras", "Layer"):  # Its pickle is an archive, with the time in it.
-            return [self._identity(value), _public(value), [v.numpy() for v in value.weights]]
+            return [self._identity(value), public_atoms(value), [v.numpy() for v in value.weights]]
         return None
 
     def _function(self, function: Any) -> Any:
         if is_importable(function):
             return None
-        cells = []
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                cells.append(cell.cell_contents)
-        scope = function.__globals__
+        cells, scope = list(closure_of(function)), function.__globals__
         names = _global_names(function.__code__) if files.is_own(scope.get("__name__", "")) else ()
         used = [(name, scope[name]) for name in names if name in scope]
         defaults = function.__defaults__, function.__kwdefaults__
@@ -255,11 +252,6 @@ def _unread_map(array: Any) -> Any:
 def _stamp(file: Any) -> tuple[int, int]:
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns
-
-
-def _public(value: Any) -> dict[str, Any]:
-    names = {} if files.is_standard(type(value).__module__) else files.namespace(value)
-    return {n: each for n, each in names.items() if type(each) in ATOMS and n[:1] != "_"}
 
 
 class _Outliner(_Digester):

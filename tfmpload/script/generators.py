@@ -1,4 +1,4 @@
-"""Gives every generator that the user's code holds to the sample that is being loaded."""
+"""Seeds every generator that the user's code holds, for the sample that is being loaded."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ from tfmpload.script.notices import Notices
 from tfmpload.script.settling import Values, postponed
 from tfmpload.script.walk import LONG, MOST_VISITS, Reach
 
-MOST_LOOKS = 4  # So often is a call repeated because it has `missed_some`.
+MOST_LOOKS = 4  # The most times that a sample is reloaded after creating a new generator.
 
 _MANY, _MOST = 256, 50_000  # Each costs every sample some microseconds.
-_MOST_VISITS = 2_000_000  # Where the code holds many.
+_MOST_VISITS = 2_000_000  # The walk's limit once it has found many generators.
 _FEWER = "Share one generator among them, or draw from tfmpload.rng()."
 _OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans"})
 _KERAS_STATE = "keras.src.backend.common.global_state"
@@ -44,7 +44,7 @@ class _Held(NamedTuple):
 class Generators:
     """The generators that can be reached from the roots. Any of a worker's threads may call it.
 
-    Code can make more of them later. So ask `missed_some` after each call of it. That is false for
+    The code may create more of them, so ask `missed_some` after each call. The answer is False
     as long as `len(sys.modules)` equals `modules_seen`.
     """
 
@@ -52,12 +52,12 @@ class Generators:
         self, roots: Mapping[str, Any], is_wanted: Callable[[Any], bool] = lambda _: True
     ) -> None:
         self.seeders: list[Seeder] = []  # For `Draws.entering`.
-        self.are_drawn_only_in_turns = False  # Those seed them, so `entering` needn't.
+        self.are_drawn_only_in_turns = False  # Then `Turns` seeds them, and `entering` doesn't.
         self.modules_seen = -1
         self.key_types: set[type] = set()
         self._roots, self._is_wanted = roots, is_wanted
         self._held: dict[int, _Held] = {}
-        self._uses: collections.Counter[str] = collections.Counter()  # Of each path.
+        self._uses: collections.Counter[str] = collections.Counter()  # How many had each path.
         self._saved: list[tuple[_Held, Any]] | None = None
         self._frameworks: object = None
         self._places: set[object] = set()  # Where code has made a generator without a seed.
@@ -115,11 +115,11 @@ class Generators:
         return restore
 
     def expect_more(self) -> None:
-        """The code or the data has been changed."""
+        """Has the next `missed_some` look again, as the code or the data has changed."""
         self.modules_seen = -1
 
     def note_unseeded(self, place: object) -> None:
-        """Code there has made a generator. The first time, it may be one that the code keeps."""
+        """Notes that code there has created a generator. The first time, we look if it is kept."""
         if place not in self._places:
             self._places.add(place)
             self._has_news, self.modules_seen = True, -1
@@ -160,7 +160,7 @@ class Generators:
             kind.seed(generator, seed)
 
     def states(self) -> list[Any]:
-        """Of these generators and the global ones. A draw changes it."""
+        """The states of these generators and the global ones, to tell whether code has drawn."""
         return [*global_states(), *(state for _, state in self._held_states())]
 
     def _held_states(self) -> list[tuple[_Held, Any]]:
@@ -191,13 +191,12 @@ def _reach_of_all(roots: Mapping[str, Any]) -> Reach:
 
 
 def _found_in(reach: Reach) -> Iterator[tuple[str, Any, Kind]]:
-    values = [(visit.path, visit.value) for visit in reach.visits]
-    # Of a library, only what lies right in its modules and classes.
+    # In a library, only the attributes of its modules and classes are searched.
     owners: list[tuple[str, Mapping[str, Any]]]
     owners = [(name, files.namespace(module)) for name, module in reach.libraries.items()]
     owners += [(f"{k.__module__}.{k.__qualname__}", vars(k)) for k in reach.library_classes]
     known = Kinds()
-    for path, value in values:
+    for value, path, _ in reach.visits:
         if found := known.of(value):
             yield path, *found
     for owner, names in sorted(owners, key=lambda pair: pair[0]):

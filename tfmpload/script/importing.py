@@ -85,7 +85,10 @@ def with_their_imports(names: Iterable[str], taken: Snapshot) -> set[str]:
 
 
 def _as_imported(module: types.ModuleType, spec: ModuleSpec, path: str) -> Source | str:
-    """A file that is newer than this process must still fit the functions that its module has."""
+    """The text that the module was imported from, or the error to raise if that is lost.
+
+    A file that is newer than this process counts only if it matches the module's functions.
+    """
     import psutil  # A worker starts sooner without it.
 
     known_spec, known = _known.get(path, (None, None))
@@ -122,7 +125,7 @@ def _remember(spec: ModuleSpec, source: Source) -> Source:
 
 
 def _fits(module: types.ModuleType, code: types.CodeType) -> bool:
-    """A reload leaves behind the functions that the text has lost, so those don't count."""
+    """Whether the code defines the module's functions. Leftovers from a reload don't count."""
     compiled = {_essence(each) for each in codes_in(code)}
     names = {essence[0] for essence in compiled}
     live = _codes_of(list(vars(module).values()), module, depth=4)
@@ -130,7 +133,7 @@ def _fits(module: types.ModuleType, code: types.CodeType) -> bool:
 
 
 def _essence(code: types.CodeType) -> tuple[Any, ...]:
-    """All but the line numbers, which a comment moves."""
+    """The code without its line numbers, which a new comment would change."""
     constants = [
         _essence(c) if isinstance(c, types.CodeType) else (type(c), c) for c in code.co_consts
     ]
@@ -138,7 +141,7 @@ def _essence(code: types.CodeType) -> tuple[Any, ...]:
 
 
 def _codes_of(members: list[Any], module: types.ModuleType, depth: int) -> Iterator[types.CodeType]:
-    """Of the module's functions, also those in its classes and under decorators."""
+    """The code of the module's functions, also in its classes and under decorators."""
     for member in map(function_in, members if depth else ()):
         if type(member) is types.FunctionType and member.__globals__ is vars(module):
             if member.__code__.co_filename == module.__file__:
@@ -210,13 +213,13 @@ class Loader(SourceFileLoader):
 
 
 def spec_of(name: str, path: str) -> ModuleSpec | None:
-    """With the text that the script has sent, if this is a worker."""
+    """A spec for the file. In a worker, it runs the text that the script has sent."""
     loader = Loader(name, path) if _importer in sys.meta_path else None
     return importlib.util.spec_from_file_location(name, path, loader=loader)
 
 
 def text_of(name: str) -> bytes:
-    """Of a module that this worker has imported. Empty if it has none."""
+    """The text of a module that this worker has imported. Empty if it has none."""
     path = str(files.namespace(sys.modules.get(name)).get("__file__"))
     if source := _sent(name, path):
         return source.text

@@ -67,16 +67,9 @@ _TORCH = Kind(
         sys.modules["torch"].ByteTensor(np.frombuffer(state, "u1").copy())
     ),
 )
-_TENSORFLOW = Kind(
-    lambda g, seed: g.reset_from_seed(_number(seed, 63)),
-    lambda g: g.state.numpy().tolist(),
-    lambda g, state: g.state.assign(state),
-)
-_KERAS = Kind(
-    lambda g, seed: g.state.assign([_number(seed, 30), _number(seed[4:], 30)]),
-    lambda g: g.state.numpy().tolist(),
-    lambda g, state: g.state.assign(state),
-)
+_IN_VARIABLE = (lambda g: g.state.numpy().tolist(), lambda g, state: g.state.assign(state))
+_TENSORFLOW = Kind(lambda g, seed: g.reset_from_seed(_number(seed, 63)), *_IN_VARIABLE)
+_KERAS = Kind(lambda g, s: g.state.assign([_number(s, 30), _number(s[4:], 30)]), *_IN_VARIABLE)
 # Given a seed, an `ImageDataGenerator`'s iterator seeds NumPy with that plus its count of batches.
 _IMAGE_ITERATOR = Kind(
     lambda g, seed: setattr(g, "total_batches_seen", _number(seed, 30)),

@@ -129,14 +129,14 @@ _CONFIGURATIONS = {
 
 
 class Switches(NamedTuple):
-    """Both are by the module's name, and pickled: a worker opens only what it imports."""
+    """Pickles by the module's name, so that a worker opens only those that it imports."""
 
     attributes: dict[str, bytes]
     options: dict[str, dict[Any, bytes]]
 
 
 def switches(reach: Reach, packages: Container[str] | None = None) -> Switches:
-    """In the script. Only a worker can tell which of them differ from a fresh import.
+    """Collects all of them, as only a worker can tell which differ from a fresh import.
 
     With `packages`, the strings of all others stay here: one may be the key to a service.
     """
@@ -174,10 +174,8 @@ def packages_behind(modules: Iterable[str]) -> set[str]:
 
 
 def state(reach: Reach, names: list[str]) -> list[Any]:
-    """Of the libraries that the code refers to, and of those that were `configured`."""
-    found = [
-        pickle.dumps(_switches_of(name, reach)) for name in reach.libraries if _has_switches(name)
-    ]
+    """The switches of the libraries that the code refers to, and the options of the named ones."""
+    found = [pickle.dumps(_switches_of(n, reach)) for n in filter(_has_switches, reach.libraries)]
     return [*found, *(_CONFIGURATIONS[name].read(sys.modules[name]) for name in names)]
 
 
@@ -212,7 +210,7 @@ def is_patchable(module: str) -> bool:
 
 
 def functions_of_the_script() -> Iterator[Address]:
-    """Those that stand in a library, however they have come there."""
+    """The places in libraries that hold a function which the script has defined."""
     for name in filter(_has_switches, sys.modules.copy()):
         for key, value in files.namespace(sys.modules.get(name)).copy().items():
             if type(value) is types.FunctionType and value.__module__ == "__main__":
@@ -234,7 +232,7 @@ def _is_switch(value: Any) -> bool:
 
 
 def _options_of(name: str) -> dict[Any, bytes]:
-    """Nothing for another version of the library, or for a module of the user's by its name."""
+    """Empty if they can't be read, as in another version, or in a user's module of that name."""
     options = {}
     with contextlib.suppress(Exception):
         for key, value in _CONFIGURATIONS[name].read(sys.modules[name]).items():

@@ -19,8 +19,7 @@ from tfmpload import effects
 from tfmpload.script.walk import ATOMS
 
 _LONGEST_TEXT = 1 << 14
-_BURST = 10_000  # So many may come at once, and then so many in each second.
-_PER_SECOND = 1_000
+_BURST, _PER_SECOND = 10_000, 1_000  # Messages that may come at once, and in each second after.
 
 ClassName = tuple[str, str]  # A module and a name in it.
 
@@ -197,7 +196,7 @@ def follow(given: Rules) -> None:
 
 
 def mute(is_muted: bool) -> None:
-    """For this thread."""
+    """Drops, or again passes on, what this thread logs and warns of."""
     _forwarder.thread.is_muted = is_muted
 
 

@@ -29,10 +29,10 @@ from tfmpload.script.values import (
 )
 from tfmpload.script.walk import dispatcher_in
 
-# Flags that this worker's own first use has yet to set, each with the value that it has till then.
+# Flags such as `ready`, which the worker's own first use will set, each with its value until then.
 postponed: dict[Address, tuple[Any, Setting]] = {}
 
-_is_own: dict[Address, bool] = {}  # Judged at the import, and kept for later versions of the job.
+_is_own: dict[Address, bool] = {}  # Whether the worker keeps its own value. Decided at the import.
 _lock = threading.RLock()
 
 
@@ -48,7 +48,7 @@ class Link(NamedTuple):
 class Values:
     """The values that still wait for their module to be imported.
 
-    `is_same` tells whether two values that are no atoms pickle alike.
+    `is_same` tells whether two objects pickle alike.
     """
 
     current: Values
@@ -68,7 +68,7 @@ class Values:
         Values.current = self
 
     def apply(self) -> None:
-        """A value may import further modules as it is unpickled."""
+        """Sets the values of the imported modules. Unpickling one may import further modules."""
         while names := [name for name in list(self._waiting) if name in sys.modules]:
             for name in names:
                 for address in list(self._waiting.get(name, ())):
@@ -87,7 +87,7 @@ class Values:
         self.apply()
 
     def add_names(self, unfinished: list[str]) -> None:
-        """A module that is half imported may need a name that the script has added to a library."""
+        """Adds the script's new names to libraries early: an import under way may need them."""
         busy = {name.partition(".")[0] for name in unfinished}
         for name in sys.modules.keys() & self._waiting.keys():
             if name.partition(".")[0] not in busy and not files.is_own(name):
@@ -102,13 +102,12 @@ class Values:
         address, value = setting.address, setting.value
         if address.owner() is None:
             return
+        own = address.get()
         if value is MISSING:
             self._deleted.append(address)
+        elif _is_own.setdefault(address, self._stands_for_this_process(setting, own)):
             return
-        own = address.get()
-        if _is_own.setdefault(address, self._stands_for_this_process(setting, own)):
-            return
-        if type(value) is Shipped:
+        elif type(value) is Shipped:
             self._settle_object(setting, own, in_place or not files.is_own(address.module))
         elif type(own) is type(value) and own == value:
             return
@@ -143,8 +142,8 @@ class Values:
 
     def _settle_object(self, setting: Setting, own: Any, in_place: bool) -> None:
         value: Shipped = setting.value
-        is_taken = value.parts and id(own) in self._kept  # By another name, with other parts.
-        is_taken = is_taken and not per_thread.is_holder(own)
+        # The worker has one object under two names here, and the other has given it its parts.
+        is_taken = value.parts and id(own) in self._kept and not per_thread.is_holder(own)
         self._kept.add(id(own))
         if value.parts is not None and kind_of(own) == value.kind and not is_taken:
             if type(own) is dict and value.parts:
@@ -171,7 +170,7 @@ class Values:
             self._set(setting, opened)
 
     def _stands_for_this_process(self, setting: Setting, own: Any) -> bool:
-        """Whether the import works it out from the process, here as in the script."""
+        """Whether the module computes the value from its process, as it does a pid or a device."""
         role = setting.role
         if setting.address in _is_own or not (role or (setting.value is True and own is False)):
             return False
@@ -186,9 +185,8 @@ class Values:
             return False
         if type(own) is int and own in self._descriptors:
             return False
-        return (role == "address" and own >= HIGH_ADDRESS) or syntax.is_computed(
-            text_of(module), name
-        )
+        is_pointer = role == "address" and own >= HIGH_ADDRESS
+        return is_pointer or syntax.is_computed(text_of(module), name)
 
     def _set(self, setting: Setting, value: Any) -> None:
         owner, name = setting.address.owner(), setting.address.names[-1]
@@ -226,12 +224,10 @@ class Values:
 
 
 def _may_be_from_c(address: Address) -> bool:
-    """A low number lies in the heap by chance, unless its module has a way to get an address."""
-    text = text_of(address.module)
+    """A low number counts as a pointer only if its module computes it and can call C."""
+    text, name = text_of(address.module), address.variable().names[-1]
     packages = {full.partition(".")[0] for full, _ in syntax.imports(text)}
-    return bool(packages & {"ctypes", "cffi"}) and syntax.is_computed(
-        text, address.variable().names[-1]
-    )
+    return bool(packages & {"ctypes", "cffi"}) and syntax.is_computed(text, name)
 
 
 def _linked(address: Address) -> Any:

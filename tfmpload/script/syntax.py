@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tfmpload.script.per_thread import VALUE
 
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ASKS_FOR_ACCELERATOR = re.compile(r"\.(cuda|mps|xpu)\.|_devices\(|gpu_available\(|VISIBLE_DEVICES")
 
 
@@ -24,7 +25,7 @@ def _top(text: bytes) -> list[ast.stmt]:
         return []
 
 
-def statements(text: bytes) -> list[ast.stmt]:
+def _statements(text: bytes) -> list[ast.stmt]:
     """At any depth."""
     found: list[Any] = list(_top(text))
     for node in found:
@@ -37,7 +38,7 @@ def statements(text: bytes) -> list[ast.stmt]:
 def imports(text: bytes) -> list[tuple[str, str]]:
     """For each import: the full name of what it imports, and the name that it is given."""
     found = []
-    for node in statements(text):
+    for node in _statements(text):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             dots, base = "." * getattr(node, "level", 0), getattr(node, "module", None)
             for each in node.names:
@@ -52,7 +53,7 @@ def imports(text: bytes) -> list[tuple[str, str]]:
 def changed_names(text: bytes) -> list[tuple[tuple[str, ...], str]]:
     """Dotted names, each with what the text may do to it: "setattr", "delattr" or "mutate"."""
     found = set()
-    for node in statements(text):
+    for node in _statements(text):
         action = "delattr" if isinstance(node, ast.Delete) else "setattr"
         for target in node.targets if isinstance(node, ast.Delete) else _targets(node):
             found.add((_dotted(target), action if isinstance(target, ast.Attribute) else "mutate"))
@@ -69,10 +70,10 @@ def changed_names(text: bytes) -> list[tuple[tuple[str, ...], str]]:
 @functools.lru_cache(maxsize=4096)
 def defined_names(text: bytes) -> list[str]:
     """Those that a module assigns or defines at its top, under no condition."""
-    top: list[Any] = _top(text)
+    top = _top(text)
     targets = [target for node in top if getattr(node, "value", 0) for target in _targets(node)]
     names = [target.id for target in targets if isinstance(target, ast.Name)]
-    return names + [node.name for node in top if hasattr(node, "decorator_list")]
+    return names + [node.name for node in top if isinstance(node, (ast.ClassDef, *_FUNCTIONS))]
 
 
 class Store(NamedTuple):
@@ -97,7 +98,7 @@ def stores(text: bytes, variable: str) -> list[Store]:
     found: list[Store] = []
     nodes: list[Any] = [(node, None) for node in _top(text)] if variable.encode() in text else []
     for node, function in nodes:
-        function = node if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) else function
+        function = node if isinstance(node, _FUNCTIONS) else function
         nodes += [(child, function) for child in ast.iter_child_nodes(node)]
         for name, value in _stored_by(node, variable):
             signature = ast.walk(function.args) if function else ()
@@ -144,16 +145,12 @@ def _sources(text: bytes, name: str) -> list[ast.AST]:
         return any(_dotted(target)[-1:] == (name,) for target in _targets(node))
 
     found: list[Any] = []
-    for node in statements(text):
+    for node in _statements(text):
         if assigns(node):
             value, targets = getattr(node, "value", None), _targets(node)
             parts = getattr(value, "elts", [])  # As in `a, b = 1, f()`.
-            pairs = zip(
-                targets,
-                parts if len(parts) == len(targets) else itertools.repeat(value),
-                strict=False,
-            )
-            found += [part for target, part in pairs if _dotted(target)[-1] == name]
+            parts = parts if len(parts) == len(targets) else [value] * len(targets)
+            found += [parts[n] for n, target in enumerate(targets) if _dotted(target)[-1] == name]
         elif isinstance(node, ast.If) and any(map(assigns, [*node.body, *node.orelse])):
             found.append(node.test)
         elif isinstance(node, ast.FunctionDef) and node.name == name:

@@ -30,7 +30,7 @@ _used_seeds: set[tuple[int, int]] = set()  # TensorFlow has cached a kernel for 
 
 
 def take_over() -> bool:
-    """Does so for the libraries that have been imported. Returns whether TensorFlow is one.
+    """Wraps the seed sources of the imported libraries. Returns whether TensorFlow is one.
 
     In the trainer, that lasts only while the user's loading code runs.
     """
@@ -46,7 +46,7 @@ def take_over() -> bool:
 
 
 def _bits(sample: Sample, count: int, maker: FrameType | None = None) -> int:
-    """Each request in a sample gets its own."""
+    """Random bits that depend on the sample, and on how many requests it has made."""
     draws, number, _, _, owner, requests = sample
     requests.append(None)
     if maker is not None:

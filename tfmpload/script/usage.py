@@ -42,9 +42,8 @@ class Usage:
         self.reach.names |= names
         self._looks_up = not self.used.names.isdisjoint(_LOOK_UP_BY_STRING)
         self.functions = [v.value for v in self.used.visits if type(v.value) is types.FunctionType]
-        self._codes += [
-            c for f in self.functions if self._is_called(f) for c in codes_in(f.__code__)
-        ]
+        for function in filter(self._is_called, self.functions):
+            self._codes += codes_in(function.__code__)
         self._names = self.used.names | {function.__name__ for function in self.functions}
         changed = [*changed_by_script(), *_changed_by_modules(self._texts)]
         self._assigned = dict.fromkeys(changed)
@@ -52,7 +51,7 @@ class Usage:
         self.patched = [a for a in dict.fromkeys(changed) if libraries.is_patchable(a.module)]
 
     def values_of(self, name: str) -> Iterator[tuple[Address, Any]]:
-        """Those of the user's module that have to travel. Small data does in any case."""
+        """The values that a worker needs from a user's module. Small data is always sent."""
         module = sys.modules[name]
         if files.namespace(module).get("__name__") != name:  # It is another name for a module.
             return
@@ -62,11 +61,7 @@ class Usage:
             if self.is_named(address) or (not is_default and values.is_plain(value)):
                 yield address, value
         text = self._texts.get(name, b"") if name in self.reach.modules else b""
-        deleted = [
-            Address(name, (each,))
-            for each in syntax.defined_names(text)
-            if each not in vars(module)
-        ]
+        deleted = [Address(name, (n,)) for n in syntax.defined_names(text) if n not in vars(module)]
         may_miss = not self.used.names.isdisjoint({"hasattr", "dir"})
         for address in [*self._assigned, *deleted]:  # Also in places that `members` leaves out.
             is_new = address.module == name and members.keys().isdisjoint(address.with_outer_ones())
@@ -104,6 +99,7 @@ class Usage:
         return {n: v for n, v in found.items() if n in chosen or cached.isdisjoint({n, ""})}
 
     def is_named(self, address: Address) -> bool:
+        """Whether any code within reach may read it. That is wider than `is_used`."""
         is_reached = self._looks_up or values.name_of(address) in self.reach.names
         return self.is_used(address) or (is_reached and address.module in self.reach.modules)
 
@@ -117,7 +113,7 @@ class Usage:
         return self.is_used(address) or (self._looks_up and address.module in self.used.modules)
 
     def setting(self, address: Address, value: Any, outer: Setting | None = None) -> Setting:
-        """`outer` is the one that this is a part of."""
+        """Describes the value for a worker. If it is a part of another value, that is `outer`."""
         name, role = address.names[-1], values.role_of(value)
         is_entry = address.variable() != address
         is_assigned = address.variable() in self._assigned
@@ -133,26 +129,25 @@ class Usage:
         else:
             is_used = outer.is_used and (is_entry or name in self._names)
         if type(value) in ATOMS:
-            # Anything else can simply be sent, along with whatever was set up beside it.
+            # A flag such as `ready = True` would make the worker skip its own set-up.
             is_flag = type(value) in (bool, int) and value == 1
             is_lazy = is_used and (is_flag or bool(role)) and self.sets_on_first_use(name)
         elif outer is not None and is_entry:
             is_lazy = outer.is_lazy
         else:
-            is_lazy = is_used and bool(
-                syntax.setters(self._codes, name) or self._fills(name, value)
-            )
+            is_lazy = is_used and self._sets_or_fills(name, value)
         return Setting(address, value, role, is_used, is_lazy)
 
     def sets_on_first_use(self, name: str) -> bool:
         return bool(syntax.first_use_setters(self._codes, name))
 
-    def _fills(self, name: str, value: Any) -> bool:
-        codes = self._codes if type(value) in (dict, list) else ()
-        return any(name in code.co_names and syntax.adds_entries(code) for code in codes)
+    def _sets_or_fills(self, name: str, value: Any) -> bool:
+        codes = [code for code in self._codes if name in code.co_names]
+        fills = type(value) in (dict, list) and any(map(syntax.adds_entries, codes))
+        return fills or bool(syntax.setters(codes, name))
 
     def _is_called(self, function: types.FunctionType) -> bool:
-        """A class is reached with all its methods, also with those that only the script calls."""
+        """Whether a worker may call it. The walk also finds methods that only the script calls."""
         name, owner = function.__name__, function.__qualname__.rpartition(".")[0]
         if not files.is_own(function.__globals__.get("__name__", "")) or name == "__init__":
             return False

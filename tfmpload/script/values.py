@@ -33,7 +33,7 @@ class _Missing(enum.Enum):
 
 
 MISSING: Any = _Missing.MISSING  # It is the same object in a worker.
-HIGH_ADDRESS = 1 << 32  # From here on, a number lies in a process's memory hardly ever by chance.
+HIGH_ADDRESS = 1 << 32  # A higher number is hardly ever a mapped address by chance.
 
 _MOST_PLAIN_PARTS = 2000
 _MOST_PLAIN_BYTES = 1 << 20
@@ -84,9 +84,8 @@ def _entries(owner: Any) -> Mapping[Any, Any]:
         return per_thread.entries(owner)
     if dispatcher_in(owner):
         return {**files.namespace(owner), **_registrations(owner)}
-    return (
-        dict(attributes_of(owner)) if hasattr(type(owner), "__slots__") else files.namespace(owner)
-    )
+    has_slots = hasattr(type(owner), "__slots__")
+    return dict(attributes_of(owner)) if has_slots else files.namespace(owner)
 
 
 class Registration(NamedTuple):
@@ -96,7 +95,7 @@ class Registration(NamedTuple):
     function: Any
 
     def origin(self) -> str:
-        """The place that defines the function. Empty unless that says all about the function."""
+        """Where a module defines the function. Empty for a closure, and for the script's own."""
         function = self.function
         if type(function) is not types.FunctionType or function.__module__ == "__main__":
             return ""
@@ -118,10 +117,10 @@ class Setting(NamedTuple):
 
 
 class Shipped(NamedTuple):
-    """A value that is no atom. `open` is None if it could not be pickled.
+    """A value other than a number or string. `open` is None if it could not be pickled.
 
-    With `parts`, it holds something that only a worker can make. So the worker keeps its own object
-    of this kind, and sets the parts in that.
+    It has `parts` if it holds something that only a worker can make, such as a connection. The
+    worker then keeps its own object of the same `kind`, and sets the parts in that one.
     """
 
     kind: str
@@ -148,9 +147,7 @@ def members(place: Address, owner: Any) -> Iterator[tuple[Address, Any]]:
                 yield address, value
         elif kind is types.FunctionType:
             yield from members(address, value)
-            yield from [
-                (address.inner(n), getattr(value, n)) for n in _DEFAULTS if getattr(value, n)
-            ]
+            yield from ((address.inner(n), d) for n in _DEFAULTS if (d := getattr(value, n)))
         elif issubclass(kind, type) and not issubclass(value, enum.Enum):
             yield from members(address, value)
 
@@ -172,8 +169,8 @@ def name_of(address: Address) -> Any:
 
 
 def _is_defined_at(value: Any, address: Address) -> bool:
-    """Also true of what a decorator has made of it."""
-    if type(value) is types.FunctionType or issubclass(type(value), type):
+    """Whether it is the function or class defined there, with or without a decorator."""
+    if issubclass(type(value), (type, types.FunctionType)):
         module, name = value.__module__, value.__qualname__
     else:
         module, name = map(files.namespace(value).get, ("__module__", "__qualname__"))
@@ -210,15 +207,17 @@ def is_open_to_parts(value: Any) -> bool:
 
 
 def parts_of(value: Any) -> dict[Any, Any]:
-    """Of a library's object, only the public numbers and strings."""
-    if is_open_to_parts(value):
-        return dict(_entries(value))
+    return dict(_entries(value)) if is_open_to_parts(value) else public_atoms(value)
+
+
+def public_atoms(value: Any) -> dict[str, Any]:
+    """An object's public numbers and strings, unless its class is from the standard library."""
     names = {} if files.is_standard(str(type(value).__module__)) else files.namespace(value)
     return {n: part for n, part in names.items() if type(part) in ATOMS and str(n)[:1] != "_"}
 
 
 def kind_of(value: Any) -> str:
-    """All that can be told of a handle: its class, and the file that it reads."""
+    """Describes a value that may be unpicklable, such as by its class and the file it reads."""
     about: object = len(value) if type(value) in (list, tuple) else None
     with contextlib.suppress(Exception):
         if isinstance(value, io.IOBase) and not value.writable():
@@ -231,7 +230,7 @@ def kind_of(value: Any) -> str:
 
 
 def role_of(value: Any) -> str:
-    """What the value would stand for in this process alone, if anything. It may be chance."""
+    """Whether it may be this process's device, pid, address or descriptor. Empty if it is none."""
     kind = type(value)
     if kind is str or (kind.__module__, kind.__name__) == ("torch", "device"):
         found = _DEVICE.fullmatch(str(value))

@@ -24,7 +24,7 @@ import numpy as np
 from tfmpload.script import files
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, PosixPath, WindowsPath})
-LONG = 1024  # A container with more entries is data, and its first few stand for the rest.
+LONG = 1024  # Of a container with more entries, the walk follows only the first few.
 MOST_VISITS = 30_000
 CACHED_FUNCTION = type(functools.cache(abs))
 
@@ -33,7 +33,7 @@ _SHORT = 32  # The entries of a longer container wait until all code has been se
 _DISPATCHER = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _SEQUENCES = (list, tuple, collections.deque)
-# The only objects of the standard library, beside containers, that hold the user's own.
+# The only objects of the standard library, beside containers, that hold the user's objects.
 _HOLDERS = (
     types.SimpleNamespace,
     argparse.Namespace,
@@ -137,19 +137,19 @@ class Reach:
         if kind is types.FunctionType:
             self._function(visit)
         elif issubclass(kind, types.ModuleType):
-            name = files.namespace(value).get("__name__", "")
-            self._note_module(name)
-            if self._is_own(name) and name != "__main__":
-                if self._by_names is None:
-                    self._add(name, members_of(files.namespace(value)))
-                else:
-                    self._by_names.append(value)
+            self._note_module(name := files.namespace(value).get("__name__", ""))
+            if not self._is_own(name) or name == "__main__":
+                return
+            if self._by_names is None:
+                self._add(name, members_of(files.namespace(value)))
+            else:
+                self._by_names.append(value)
         elif issubclass(kind, type):
             self._class(value)
         elif kind in _WRAPPERS:
             parts = [(name, getattr(value, name)) for name in _WRAPPERS[kind]]
             self._add(visit.path, parts, visit)
-        elif kind is CACHED_FUNCTION:  # What it has cached, too.
+        elif kind is CACHED_FUNCTION:  # This also finds the results that it has cached.
             self._add(visit.path, enumerate(gc.get_referents(value)), visit)
         elif not self._container(visit) or kind not in (list, tuple, dict):
             self._instance(visit)
@@ -157,10 +157,7 @@ class Reach:
     def _function(self, visit: Visit) -> None:
         function = visit.value
         module, scope = function.__globals__.get("__name__", ""), function.__globals__
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                self._add(visit.path, [(name, cell.cell_contents)], visit)
+        self._add(visit.path, closure_of(function), visit)
         by_name = is_importable(function)
         if by_name or not self._is_own(module):
             self._note_module(module)
@@ -168,11 +165,9 @@ class Reach:
             self._note_module(function.__module__)
         if not self._is_own(module):
             return
-        defaults = [
-            *enumerate(function.__defaults__ or ()),
-            *(function.__kwdefaults__ or {}).items(),
-        ]
-        self._add(visit.path, [*defaults, *vars(function).items()], visit)
+        self._add(visit.path, enumerate(function.__defaults__ or ()), visit)
+        self._add(visit.path, (function.__kwdefaults__ or {}).items(), visit)
+        self._add(visit.path, list(vars(function).items()), visit)
         for code in codes_in(function.__code__):
             self.names.update(code.co_names, (each for each in code.co_consts if type(each) is str))
             # The script's other globals don't travel, so an attribute's name must not count.
@@ -195,12 +190,13 @@ class Reach:
         if is_importable(kind) or not self._is_own(module):
             self._note_module(module)
         if self._is_own(module):
-            self._add(f"{module}.{kind.__name__}", members_of(vars(kind)))  # Pickling keeps that.
+            self._add(f"{module}.{kind.__name__}", members_of(vars(kind)))
         else:
             self.library_classes.append(kind)
         self._add("", [(base.__name__, base) for base in kind.__bases__])
 
     def _container(self, visit: Visit) -> bool:
+        """Queues the value's entries. Returns False if it is not a container."""
         value, kind = visit.value, type(visit.value)
         entries: Entries
         is_packed = kind.__module__ in ("tfmpload.sources.packed", "tfmpload.sources.shared")
@@ -262,12 +258,18 @@ def attributes_of(value: Any) -> list[tuple[str, Any]]:
     return found
 
 
+def closure_of(function: Any) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents
+
+
 def is_object_column(value: Any) -> bool:
     return issubclass(type(value), np.ndarray) and value.dtype == object and value.ndim == 1
 
 
 def is_importable(value: Any) -> bool:
-    """Whether a function or class can be found by its name, and so travels by that."""
+    """Whether a function or class can be imported, so that a pickle holds only its name."""
     found = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
     for name in getattr(value, "__qualname__", "").split("."):
         found = files.namespace(found).get(name)
