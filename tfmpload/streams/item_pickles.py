@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import io
 import pickle
 import types
@@ -21,15 +22,12 @@ def names_of_code(job: str, parts: Mapping[str, Any]) -> dict[int, str]:
 
     `job` keeps several jobs of one process apart.
     """
-    names: dict[int, str] = {}
-    for number, visit in enumerate(
-        visit
-        for visit in Reach(parts).visits
-        if issubclass(type(visit.value), (type, types.FunctionType))
-        and not is_importable(visit.value)
-    ):
-        names[id(visit.value)] = name = f"{job} {number} {visit.value.__qualname__}"
-        _by_name[name] = visit.value
+    names, uses = dict[int, str](), collections.Counter[str]()
+    for value, _, _ in Reach(parts).visits:
+        if issubclass(type(value), (type, types.FunctionType)) and not is_importable(value):
+            uses[value.__qualname__] += 1
+            names[id(value)] = name = f"{job} {value.__qualname__} {uses[value.__qualname__]}"
+            _by_name[name] = value
     return names
 
 
