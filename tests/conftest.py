@@ -1,6 +1,7 @@
 """Fixtures for all tests. Importing this file does not import TensorFlow."""
 
 import json
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,9 @@ from support import Log, environment
 import tfmpload
 
 ROOT = Path(__file__).resolve().parent.parent
+
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As in a shell's background job.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def as_file(script, folder):

@@ -110,8 +110,9 @@ def test_every_library_that_the_package_imports_is_declared():
     statement = r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?:$| as |  #))"
     imported = {a or b for a, b in re.findall(statement, source, re.MULTILINE)}
     # Keras's backend brings JAX or torch along. The others are only for data of their kinds.
-    theirs = {"jax", "torch", "pandas", "pyarrow", "scipy"}
-    libraries = imported - {"tfmpload", *theirs, *sys.stdlib_module_names}
+    theirs = {"jax", "torch", "datasets", "pandas", "pyarrow", "scipy"}
+    standard = {"annotationlib", *sys.stdlib_module_names}  # That one from Python 3.14 on.
+    libraries = imported - {"tfmpload", *theirs, *standard}
     providers = packages_distributions()
     assert {"numpy", "tensorflow"} <= libraries
     assert not [name for name in libraries if declared.isdisjoint(providers.get(name, [name]))]

@@ -157,9 +157,8 @@ def test_polars_needs_no_arrow(run_script):
     assert result.stdout.strip() == "{'city': ['Oslo', ''], 'rooms': [nan, 2.0]}"
 
 
-def test_a_status_notices_other_rows(make_loader, caplog):
+def test_a_status_notices_other_rows(make_loader):
     for table in (TABLE, pl.from_arrow(TABLE)):
-        caplog.clear()
         status = json.dumps(make_loader(table[:2], batch_size=1).get_status())
-        make_loader(table[1:], batch_size=1).set_status(json.loads(status))
-        assert "other rows" in caplog.text
+        with pytest.raises(tfmpload.StatusError, match="other rows"):
+            make_loader(table[1:], batch_size=1).set_status(json.loads(status))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tfmpload.errors import Error
+from tfmpload.executor import forks
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import Slot
@@ -18,6 +19,8 @@ from tfmpload.executor.tally import Tally
 from tfmpload.executor.work import Size, Work
 
 GivesUp = Callable[[], bool]
+
+_DROP_SECONDS = 1.0  # Workers usually end within milliseconds, and then `del` has freed all.
 
 
 class Figures(NamedTuple):
@@ -68,12 +71,14 @@ class Executor(ABC):
         weakref.finalize(owner, self._close_aside, close).atexit = False
 
     def _close_aside(self, close: Callable[[], object]) -> None:
-        """The collector's thread may hold any lock, so it must not wait for the workers."""
+        """The collector's thread may hold any lock that the closing needs, so it only looks on."""
         if self.in_caller or self.buffer is None:
             close()
             return
         with contextlib.suppress(RuntimeError):  # The interpreter is exiting, and stops them all.
-            threading.Thread(target=close, name="tfmpload-close", daemon=True).start()
+            thread = threading.Thread(target=close, name="tfmpload-close", daemon=True)
+            thread.start()
+            thread.join(0 if forks.is_held_here() else _DROP_SECONDS)
 
     def close(self) -> None:
         with self._life_cycle():

@@ -43,6 +43,11 @@ def count() -> int:
     return _count
 
 
+def is_held_here() -> bool:
+    """Whether this thread holds `lock`."""
+    return lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+
 def living() -> list[int]:
     """The numbers of the forks that may still be reading this process's shared memory."""
     with lock:
