@@ -15,6 +15,8 @@ from tfmpload.order.items import Item
 from tfmpload.streams.block import Block, Read, Route, Segment, Spot
 
 _SMALLEST_SLOT = 4 << 20
+_SMALL_BLOCK_BYTES = 1 << 19
+_ITEM_OVERHEAD = 50
 
 _ids = itertools.count()
 
@@ -117,6 +119,8 @@ class Lane(Work):
             self._read_items += len(segment.data)
             self._read_bytes += segment.nbytes
         self._read += result.segments
+        if len(rows) >= self._room[0] // 2:
+            self._widen(sum([each.nbytes for each in result.segments]) // len(rows))
         self.carried = result.carried
         self._spot, self._largest = result.spot, max(result.largest, self._largest * 7 // 8)
         self._row += len(rows)
@@ -144,6 +148,11 @@ class Lane(Work):
     @property
     def _is_read(self) -> bool:
         return self._spot[0] >= self.route.parts
+
+    def _widen(self, item_bytes: int) -> None:
+        """Items that are small and quick come in larger blocks, as each message has its cost."""
+        most = min(_SMALL_BLOCK_BYTES, self._room[1]) // (item_bytes + _ITEM_OVERHEAD)
+        self._room = max(self._room[0], min(2 * self._room[0], most)), self._room[1]
 
     def _update(self) -> None:
         has_room = 2 * self._read_items < self._room[0] and 2 * self._read_bytes < self._room[1]
