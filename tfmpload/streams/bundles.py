@@ -26,7 +26,7 @@ class Bundles:
         self._batches, self._samples, self._usual = batches, Checker(is_rowwise=True), ""
 
     def of(self, group: Group, plan: FlowPlan, span: Span) -> Bundle:
-        texts, data, lengths = group.first()
+        texts, data, lengths = (table[0, : span.size] for table in group.tables)
         # An item that could not be read has no row.
         rows = [bad.key[2] - span.first_draw for bad in group.bad_samples]
         bad = [(r * (0 <= r < span.size), b) for r, b in zip(rows, group.bad_samples, strict=True)]

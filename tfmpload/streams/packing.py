@@ -27,7 +27,7 @@ from tfmpload.streams.bundles import Bundles
 from tfmpload.streams.flow import Flow
 from tfmpload.streams.pack import Pack
 from tfmpload.streams.plan import FlowPlan
-from tfmpload.streams.rows import Bundle, Pieces, Rows, joined
+from tfmpload.streams.rows import Bundle, Pieces, Rows, fillers_of, joined
 from tfmpload.streams.trail import At, TrailPlan
 
 _BUNDLE = 64  # Statuses count in these.
@@ -196,6 +196,7 @@ class Packer:
         self.bundles = Bundles(self.checker)
         self.batch_bytes: int | None = None
         self._capacity, self._bundle_tokens = capacity, 0.0
+        self._fillers: list[Array] = []
         self._begins_pass = False
         self._most = 1  # In a group. Large batches would only be copied once more.
         self._pass: _Pass | None = None
@@ -270,7 +271,8 @@ class Packer:
 
     def _arrays(self, pieces: list[Pieces]) -> tuple[Spec, list[Array]]:
         fields, checker = self.bundles.fields, self.checker
-        batch = joined(self.pack, fields, pieces)
+        self._fillers = self._fillers or fillers_of(self.pack, fields)
+        batch = joined(self.pack.length, fields, self._fillers, pieces)
         if checker.declared is None and checker.first is not None and checker.expected is not None:
             return checker.expected, [batch[key] for key in checker.expected.tree.keys]  # type: ignore[union-attr]
         if checker.declared and isinstance(tree := checker.declared.tree, Branch):

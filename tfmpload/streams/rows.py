@@ -17,7 +17,7 @@ from tfmpload.streams.pack import Fields, Pack, record_of
 
 WHOLE = -1  # In place of the number of a sample's tokens that have been used.
 
-_PADDING = -1
+_PADDING, _NO_DATA = -1, np.array([b""], object)
 _CANDIDATES = 96  # With `split=False`, the next samples among which a row's gap is filled.
 
 
@@ -75,17 +75,17 @@ class Rows:
                 break
             rows += -((gap - room) // length)
             if gap % length:
-                self._pieces.append(Pieces(*map(np.array, ([None], [_PADDING], [gap % length]))))
+                self._pieces.append(Pieces(_NO_DATA, *np.array([[_PADDING], [gap % length]])))
         self._drop_finished()
         return rows, self._pieces
 
     def place(self) -> tuple[Any, Callable[[], dict[int, int]]]:
         """The first bundle's position, if it holds any, and what `used` would be from here on."""
-        table, earlier = self._table, dict(self._earlier)
-        counts = np.where(self._is_done, WHOLE, self._lengths - self._left)
+        table, lengths, earlier = self._table, self._lengths, dict(self._earlier)
+        left, is_done = self._left.copy(), self._is_done.copy()
 
         def used() -> dict[int, int]:
-            rows = np.flatnonzero(counts)
+            rows = np.flatnonzero(counts := np.where(is_done, WHOLE, lengths - left))
             return earlier | dict(zip(keys_of(table[rows]), counts[rows].tolist(), strict=True))
 
         return self._bundles[0][0] if self._bundles else None, used
@@ -135,22 +135,26 @@ class Rows:
             self._waiting_bad = [(row, bad) for row, bad in waiting if not start <= row < stop]
 
     def _extend(self) -> bool:
-        self._drop_finished()
+        if self._front == len(self._left):
+            self._drop_finished()
         if (bundle := self._more()) is None:
             return False
-        used = np.zeros(len(bundle.lengths), np.int64)
+        used, left = np.zeros(len(bundle.lengths), np.int64), bundle.lengths.copy()
         if self._earlier:
             used[:] = [self._earlier.pop(key, 0) for key in keys_of(bundle.table)]
-        left = np.where(used == WHOLE, 0, np.maximum(bundle.lengths - used, 0))
+            left = np.where(used == WHOLE, 0, np.maximum(left - used, 0))
         held = len(self._left)
         self._waiting_bad += [(held + row, bad) for row, bad in bundle.bad if not used[row]]
         self._bundles.append((bundle.position, len(left)))
         new = bundle.table, bundle.data, bundle.lengths, left, used == WHOLE
-        self._columns = [np.concatenate(pair) for pair in zip(self._columns, new, strict=True)]
+        pairs = zip(self._columns, new, strict=True)
+        self._columns = list(map(np.concatenate, pairs) if held else new)
         return True
 
     def _drop_finished(self) -> None:
-        while self._bundles and self._is_done[: (size := self._bundles[0][1])].all():
+        while self._bundles and (
+            self._front >= (size := self._bundles[0][1]) or self._is_done[:size].all()
+        ):
             del self._bundles[0]
             self._columns = [column[size:] for column in self._columns]
             self._front = max(self._front - size, 0)
@@ -165,34 +169,34 @@ class Rows:
         self._table, self._data, self._lengths, self._left, self._is_done = columns
 
 
-def joined(pack: Pack, fields: Fields, all_pieces: list[Pieces]) -> dict[str, Array]:
+def joined(
+    length: int, fields: Fields, fillers: list[Array], all_pieces: list[Pieces]
+) -> dict[str, Array]:
     """The rows that these pieces fill."""
     data, starts, lengths = map(np.concatenate, zip(*all_pieces, strict=True))
-    is_sample, record, ends = starts != _PADDING, record_of(fields), lengths.cumsum()
-    first, last = (each[is_sample] * record.itemsize for each in (starts, starts + lengths))
-    stretches: Any = map(
-        operator.getitem, data[is_sample], map(slice, first.tolist(), last.tolist())
-    )
-    tokens = np.frombuffer(bytearray().join(stretches), record)
-    # A segment begins with each piece that has tokens, and with each row.
-    begins = np.union1d((ends - lengths)[lengths > 0], np.arange(0, ends[-1], pack.length))
-    sizes = np.diff(begins, append=ends[-1])
-    numbers = np.arange(1, len(begins) + 1) - begins.searchsorted(begins - begins % pack.length)
+    record, ends, is_sample = record_of(fields), lengths.cumsum(), starts != _PADDING
+    starts *= record.itemsize
+    spans = map(slice, starts.tolist(), (starts + lengths * record.itemsize).tolist())
+    stretches: Any = map(operator.getitem, data.tolist(), spans)
+    tokens, count = np.frombuffer(bytearray().join(stretches), record), int(ends[-1])
+    # A segment ends with each piece, and with each row.
+    edges = np.array(sorted({*ends.tolist(), *range(0, count, length)}), np.int32)
+    begins, sizes = edges[:-1], edges[1:] - edges[:-1]
+    numbers = np.arange(1, len(edges)) - begins.searchsorted(begins - begins % length)
     numbers *= is_sample[ends.searchsorted(begins, "right")]
-    segments = np.repeat(numbers.astype(np.int32), sizes)
-    positions = np.arange(ends[-1], dtype=np.int32) - np.repeat(begins.astype(np.int32), sizes)
+    segments, positions = numbers.astype(np.int32).repeat(sizes), np.arange(count, dtype=np.int32)
+    positions -= begins.repeat(sizes)
     batch = {key: np.ascontiguousarray(tokens[f"f{n}"]) for n, (key, _, _) in enumerate(fields)}
-    fillers = _fillers(pack, fields)
-    if len(tokens) < len(segments):
+    if len(tokens) < count:
         positions *= (is_used := segments > 0)
         for (key, values), filler in zip(list(batch.items()), fillers, strict=True):
-            batch[key] = np.full(len(segments), filler)
+            batch[key] = np.full(count, filler)
             batch[key][is_used] = values
     batch |= {"segment_ids": segments, "positions": positions}
-    return {key: array.reshape(-1, pack.length) for key, array in batch.items()}
+    return {key: array.reshape(-1, length) for key, array in batch.items()}
 
 
-def _fillers(pack: Pack, fields: Fields) -> list[Array]:
+def fillers_of(pack: Pack, fields: Fields) -> list[Array]:
     keys = [key for key, _, _ in fields]
     values = pack.value if isinstance(pack.value, Mapping) else dict.fromkeys(keys, pack.value)
     if unknown := [key for key in values if key not in keys]:
