@@ -139,6 +139,8 @@ class Recorder:
     def note_opened(self, path: str, is_written: bool) -> None:
         if is_written:
             self._written.add(path)
+        elif path.endswith("/") and path in self._opened:  # Code that waits for a file lists again.
+            self._opened[path] = stamp(path)
         elif path not in self._opened and path not in self._named and _is_data(path):
             self._opened[path] = stamp(path)
 
