@@ -160,10 +160,11 @@ def test_workers_fill_one_cache(make_loader, tmp_path, log, in_directory):
     cached = Cached(
         range(300), lambda i: log.add(i) or noisy(i), directory=tmp_path if in_directory else None
     )
-    batches = as_bytes(make_loader(cached, same_each_epoch=True, **SHUFFLED))
+    with make_loader(cached, same_each_epoch=True, **SHUFFLED) as loader:
+        batches = as_bytes(loader)  # Its workers would go on to check hits of the next epoch.
     log.path.write_text("")
     assert as_bytes(make_loader(cached, num_workers=0, **SHUFFLED)) == batches
-    assert len(log.lines()) <= 5 * in_directory  # On disk, the first few hits are checked.
+    assert len(log.lines()) <= 3 * in_directory  # On disk, the first few hits are checked.
 
 
 def test_preload_builds_a_file_and_reuses_it(make_loader, tmp_path, caplog):
