@@ -137,11 +137,10 @@ class Recorder:
                     outer.note_opened(path, is_written=False)
 
     def note_opened(self, path: str, is_written: bool) -> None:
+        is_due = path not in self._opened or path.endswith("/")  # A folder's last listing counts.
         if is_written:
             self._written.add(path)
-        elif path.endswith("/") and path in self._opened:  # Code that waits for a file lists again.
-            self._opened[path] = stamp(path)
-        elif path not in self._opened and path not in self._named and _is_data(path):
+        elif is_due and path not in self._named and _is_data(path):
             self._opened[path] = stamp(path)
 
     def inputs(self) -> Inputs:
