@@ -116,8 +116,8 @@ class Prefetcher:
         """Has the next batch come from the user's code and data as they are now."""
         self._may_have_changed = True
 
-    def take_up_changes(self) -> bool:
-        """Gives the workers the job as it is now. True if what has been loaded may be outdated."""
+    def take_up_changes(self) -> None:
+        """Gives the workers the job as it is now. `version` tells whether that was another."""
         with self._reading():
             was_intact, self._is_intact = self._is_intact, False
             was_stale, self._is_plan_stale = self._is_plan_stale, True
@@ -129,7 +129,6 @@ class Prefetcher:
                 self._is_intact = was_intact
             self._is_plan_stale = was_stale or (has_changed and self._reads_other_items())
             self._may_have_changed = self._has_delivered = False
-        return has_changed
 
     def use_params(self, params: str) -> bool:
         """True if they are new. What has been loaded with others is then thrown away."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from tfmpload.checks import is_a
 from tfmpload.script import files
-from tfmpload.script.walk import ATOMS, LONG, Reach, Visit, attributes_of, codes_in
+from tfmpload.script.walk import ATOMS, LONG, Reach, Visit, attributes_of, closure_of, codes_in
 
 MISSING: Any = object()
 
@@ -144,8 +144,5 @@ def _variables_of(function: Any) -> dict[str, Any]:
     if not files.is_own(scope.get("__name__", "")):
         return {}
     names = {name for code in codes_in(function.__code__) for name in code.co_names}
-    found: dict[str, Any] = {name: scope[name] for name in names if name in scope} | vars(function)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            found[name] = cell.cell_contents
-    return found
+    found: dict[str, Any] = {name: scope[name] for name in names if name in scope}
+    return {**found, **vars(function), **dict(closure_of(function))}

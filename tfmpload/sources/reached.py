@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def _is_the_users(visit: Visit) -> bool:
     """Whether it is a table, and neither a row of one nor the inside of a library's object."""
     if not has_rows(visit.value) or isinstance(visit.value, np.memmap):
         return False
-    for holder in _holders(visit):
+    for holder in visit.holders():
         module = type(holder).__module__
         is_library = not files.is_own(module) and not files.is_standard(module)
         if is_library and not module.startswith(("tfmpload.", "torch.utils.data")):
@@ -47,12 +47,6 @@ def _is_the_users(visit: Visit) -> bool:
         if has_rows(holder) and len(holder) >= _SHORTEST_DATA:
             return False
     return True
-
-
-def _holders(visit: Visit) -> Iterator[Any]:
-    while visit.holder is not None:
-        visit = visit.holder
-        yield visit.value
 
 
 def _telling_rows(table: Any) -> list[Any]:

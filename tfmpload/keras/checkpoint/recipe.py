@@ -7,7 +7,6 @@ Keras has numbered, paths, generators, and the insides of libraries. The status 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dis
 import functools
 import hashlib
@@ -28,7 +27,16 @@ from tfmpload.keras import backends, internals
 from tfmpload.keras.checkpoint.reached import KERAS_OWN, SET_BY_FIT, Reached
 from tfmpload.loader import Loader, port_of
 from tfmpload.script import files
-from tfmpload.script.walk import LONG, Entries, Reach, Visit, attributes_of, codes_in, operands
+from tfmpload.script.walk import (
+    LONG,
+    Entries,
+    Reach,
+    Visit,
+    attributes_of,
+    closure_of,
+    codes_in,
+    operands,
+)
 from tfmpload.sources.content import content_digest
 
 Recipe = dict[str, str]
@@ -311,9 +319,7 @@ def _function(function: Any) -> object:
     written = {name for code in codes for name in operands(code, "STORE_GLOBAL", "STORE_DEREF")}
     names = sorted({name for code in codes for name in operands(code, "LOAD_GLOBAL")} - written)
     used = [function.__globals__.get(name) for name in names]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            used += [cell.cell_contents] * (name not in written)
+    used += [value for name, value in closure_of(function) if name not in written]
     used += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     text = [(code.co_code, code.co_names, list(_literals(code, function))) for code in codes]
     return text, [_settings(each) for each in used if _is_constant(each)]
