@@ -162,3 +162,14 @@ def test_a_status_notices_other_rows(make_loader):
         status = json.dumps(make_loader(table[:2], batch_size=1).get_status())
         with pytest.raises(tfmpload.StatusError, match="other rows"):
             make_loader(table[1:], batch_size=1).set_status(json.loads(status))
+
+
+def test_other_rows_of_an_arrow_table_are_noticed_beside_an_array_that_is_the_same(make_loader):
+    scales = np.arange(20)
+
+    def make(first):
+        table = pa.table({"id": range(first, first + 8)})
+        return make_loader(table, lambda row: scales[row["id"]], batch_size=1, num_workers=0)
+
+    with pytest.raises(tfmpload.StatusError, match="other rows"):
+        make(1).set_status(make(0).get_status())

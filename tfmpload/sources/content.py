@@ -54,7 +54,8 @@ def item_digest(item: Any) -> int:
 
 def has_rows(value: Any) -> bool:
     """Whether it is a table, whose rows can be read without any code of the user's."""
-    return _is_table(value) or any(is_a(value, *kind) for kind in _LIBRARY_TABLES)
+    is_foreign = any(is_a(value, *kind) for kind in _LIBRARY_TABLES)
+    return is_foreign or isinstance(value, ArrowRows) or _is_table(value)
 
 
 def rows_of(column: Any, depth: int = 0) -> Iterator[Any]:
