@@ -36,7 +36,7 @@ $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra of setup.cfg. Installing also compiles the C file.
-$(INSTALLED)-%: setup.cfg tfmpload/_speedups.c | $(RUN)
+$(INSTALLED)-%: setup.cfg tfmpload/samples/_speedups.c | $(RUN)
 	$(RUN) -m pip install --editable ".[$*]"
 	touch $@
 

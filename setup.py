@@ -2,4 +2,8 @@
 
 from setuptools import Extension, setup
 
-setup(ext_modules=[Extension("tfmpload._speedups", ["tfmpload/_speedups.c"], optional=True)])
+setup(
+    ext_modules=[
+        Extension("tfmpload.samples._speedups", ["tfmpload/samples/_speedups.c"], optional=True)
+    ]
+)

@@ -28,7 +28,9 @@ def environment(cores: int) -> dict[str, str]:
     for package in _PACKAGES:
         for distribution in metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
-    found["tfmpload's compiled module"] = "built" if find_spec("tfmpload._speedups") else "missing"
+    found["tfmpload's compiled module"] = (
+        "built" if find_spec("tfmpload.samples._speedups") else "missing"
+    )
     return found
 
 

@@ -10,6 +10,6 @@ needs_torch = pytest.mark.skipif(
 )
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 needs_speedups = pytest.mark.skipif(
-    find_spec("tfmpload._speedups") is None and not os.environ.get("CI"),
+    find_spec("tfmpload.samples._speedups") is None and not os.environ.get("CI"),
     reason="needs the compiled module",
 )

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+EXAMPLES = ROOT / "examples"
 PAGES = [
     "README.md",
     "CONTRIBUTING.md",
@@ -28,3 +29,8 @@ def script_of(page, blocks=None):
     for fence in [each for each in _FENCE.finditer(text) if each[1] == "python"][:blocks]:
         script += "\n" * (text.count("\n", 0, fence.start(2)) - script.count("\n")) + fence[2]
     return script
+
+
+def printed_accuracy(result):
+    (accuracy,) = re.findall(r"^Test accuracy: (\S+)$", result.stdout, re.MULTILINE)
+    return float(accuracy)

@@ -13,11 +13,13 @@ import psutil
 import tfmpload
 from tfmpload import system
 
+TESTS = Path(__file__).resolve().parent
+ROOT, FIXTURES = TESTS.parent, TESTS / "fixtures"
+
 
 def environment(**variables):
     """For a Python that must import this checkout."""
-    root = Path(__file__).resolve().parent.parent
-    search_path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": search_path, **variables}
 
 
@@ -141,3 +143,15 @@ def first_time(path):
     except FileExistsError:
         return False
     return True
+
+
+def chi_square_score(counts):
+    """How many standard deviations the counts are from being even."""
+    counts = np.asarray(counts, float).ravel()
+    statistic = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+    return abs(statistic - (len(counts) - 1)) / np.sqrt(2 * (len(counts) - 1))
+
+
+def private_megabytes(process):
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6

@@ -6,22 +6,14 @@ from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
+from stored import LENGTH, NAMES, SAMPLERS, after, first, fixture_loader, inline, items
 from stream_cases import has_all_of
-from test_status import FIXTURES, NAMES, after, inline, items
-from test_streams import first, fixture_loader
+from support import FIXTURES
 
 import tfmpload
-from tfmpload import Balanced, Blocks, Buckets, Weighted
 from tfmpload.sources.digest import names_digest
 
 GOLDEN = json.loads((FIXTURES / "golden.json").read_text())
-LENGTH = 60
-SAMPLERS = {
-    "balanced": Balanced([i % 7 % 3 for i in range(LENGTH)]),
-    "weighted": Weighted([i % 4 / 3 for i in range(LENGTH)], num_samples=70),
-    "buckets": Buckets([i * i % 31 for i in range(LENGTH)]),
-    "blocks": Blocks([10, 0, 25, 5, 1, 19], window=2),
-}
 ORDERS = {
     "balanced": ("balanced 8cf2bee6e623dc4c", [37, 32, 55, 26, 18, 35, 40, 43], 83515),
     "weighted": ("weighted 70 8a4ffb384f16d8a1", [19, 47, 10, 34, 13, 42, 43, 22], 76780),

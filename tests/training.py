@@ -10,7 +10,7 @@ import warnings
 import keras
 import numpy as np
 import tensorflow as tf
-from stateless import Stateless
+from models import Stateless
 from support import Log
 
 import tfmpload

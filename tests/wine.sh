@@ -40,11 +40,12 @@ wineserver --persistent </dev/null >/dev/null 2>&1
 trap 'wineserver --kill' EXIT
 wine wineboot --init </dev/null >/dev/null 2>&1
 
-run_tests site tests/test_systems.py tests/test_golden.py
+run_tests site tests/system/test_systems.py tests/test_golden.py
 run_tests numpy1 tests/test_golden.py
 [[ $1 == quick ]] && exit
 
-run_tests site tests/test_{async,cached,draws,errors,loader,mix_and_pack,order,pool,preload}.py \
-    tests/test_{stream_faults,streams}.py
+run_tests site tests/{test_loader,executor/test_async,samples/test_draws,chunks/test_errors}.py \
+    tests/{batchers/test_mix_and_pack,plans/test_order,calls/test_pool}.py \
+    tests/preloading/test_{cached,preload}.py tests/plans/streams/test_{stream_faults,streams}.py
 install tensorflow tensorflow
-run_tests tensorflow tests/test_systems_keras.py
+run_tests tensorflow tests/adapters/keras/test_systems_keras.py

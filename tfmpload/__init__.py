@@ -5,27 +5,27 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tfmpload import effects  # noqa: F401  Its exit handler must come before those of later imports.
 from tfmpload.errors import Error, SampleError, SampleTimeout, StatusError, WorkerError
 from tfmpload.samples.draws import rng, sample_info
+from tfmpload.system import effects  # noqa: F401  Its exit handler must come before those of later imports.
 
 if TYPE_CHECKING:
-    from tfmpload.keras.checkpoint.callback import CheckpointCallback
-    from tfmpload.keras.data import for_keras
-    from tfmpload.keras.monitor.callback import Monitor
+    from tfmpload.adapters.keras.checkpoint.callback import CheckpointCallback
+    from tfmpload.adapters.keras.data import for_keras
+    from tfmpload.adapters.keras.monitor.callback import Monitor
+    from tfmpload.adapters.tf.dataset import make_dataset
+    from tfmpload.batchers.pack import Pack
+    from tfmpload.batchers.pad import Pad
+    from tfmpload.batchers.ragged import Ragged
+    from tfmpload.calls.pool import Pool
     from tfmpload.loader import Loader
-    from tfmpload.order.samplers import Balanced, Blocks, Buckets, Weighted
-    from tfmpload.pool import Pool
+    from tfmpload.plans.samplers import Balanced, Blocks, Buckets, Weighted
+    from tfmpload.plans.streams.mix import Mix
+    from tfmpload.plans.streams.stream import Stream
     from tfmpload.preloading.cached import Cached
     from tfmpload.preloading.preload import preload
     from tfmpload.samples.augment import random_flip
-    from tfmpload.samples.pad import Pad
-    from tfmpload.samples.ragged import Ragged
     from tfmpload.sources.folders import class_folders
-    from tfmpload.streams.mix import Mix
-    from tfmpload.streams.pack import Pack
-    from tfmpload.streams.stream import Stream
-    from tfmpload.tf.dataset import make_dataset
 
 __all__ = [
     "Balanced",
@@ -60,23 +60,23 @@ __all__ = [
 # the parent's half, too.
 _LAZY = {
     "Loader": "tfmpload.loader",
-    "Mix": "tfmpload.streams.mix",
-    "Pack": "tfmpload.streams.pack",
-    "Stream": "tfmpload.streams.stream",
+    "Mix": "tfmpload.plans.streams.mix",
+    "Pack": "tfmpload.batchers.pack",
+    "Stream": "tfmpload.plans.streams.stream",
     "Cached": "tfmpload.preloading.cached",
-    "for_keras": "tfmpload.keras.data",
-    "make_dataset": "tfmpload.tf.dataset",
-    "CheckpointCallback": "tfmpload.keras.checkpoint.callback",
-    "Monitor": "tfmpload.keras.monitor.callback",
-    "Balanced": "tfmpload.order.samplers",
-    "Blocks": "tfmpload.order.samplers",
-    "Buckets": "tfmpload.order.samplers",
-    "Weighted": "tfmpload.order.samplers",
-    "Pad": "tfmpload.samples.pad",
-    "Ragged": "tfmpload.samples.ragged",
+    "for_keras": "tfmpload.adapters.keras.data",
+    "make_dataset": "tfmpload.adapters.tf.dataset",
+    "CheckpointCallback": "tfmpload.adapters.keras.checkpoint.callback",
+    "Monitor": "tfmpload.adapters.keras.monitor.callback",
+    "Balanced": "tfmpload.plans.samplers",
+    "Blocks": "tfmpload.plans.samplers",
+    "Buckets": "tfmpload.plans.samplers",
+    "Weighted": "tfmpload.plans.samplers",
+    "Pad": "tfmpload.batchers.pad",
+    "Ragged": "tfmpload.batchers.ragged",
     "random_flip": "tfmpload.samples.augment",
     "class_folders": "tfmpload.sources.folders",
-    "Pool": "tfmpload.pool",
+    "Pool": "tfmpload.calls.pool",
     "preload": "tfmpload.preloading.preload",
 }
 

@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from tfmpload import checks, options
-from tfmpload.adapter import Port
+from tfmpload.assembly import pipeline_for
+from tfmpload.batchers.pack import Pack
+from tfmpload.cursor.params import as_text
+from tfmpload.cursor.passes import Bookmark, Consumer
+from tfmpload.cursor.port import Port
+from tfmpload.cursor.stats import worker_figures
+from tfmpload.cursor.status.fields import Place, Status
 from tfmpload.errors import SampleError
-from tfmpload.order.sampler import OwnOrder, Sampler
-from tfmpload.order.sized import SizedPlan
-from tfmpload.passes import Bookmark, Consumer
-from tfmpload.stats import worker_figures
-from tfmpload.status import Place, Status
-from tfmpload.steering.params import as_text
-from tfmpload.steering.sampler import OwnSampler
-from tfmpload.streams.mix import Mix
-from tfmpload.streams.pack import Pack
-from tfmpload.streams.stream import Stream
+from tfmpload.plans.own_sampler import OwnSampler
+from tfmpload.plans.sampler import OwnOrder, Sampler
+from tfmpload.plans.sized import SizedPlan
+from tfmpload.plans.streams.mix import Mix
+from tfmpload.plans.streams.stream import Stream
 
 _FOR_ORDER = "Pass sampler=function, which takes the epoch and returns its indices."
 _FOR_LOAD = "To change what load does, call set_params(), and read sample_info().params there."
@@ -91,7 +92,7 @@ class Loader(checks.Settled):
             num_workers, threads_per_worker, capacity, timeout, backend
         )
         workers = options.with_calls_in_flight(workers, loading)
-        self._order = order = options.arrangement(
+        self._order = order = options.order(
             batch_size,
             options.sampler(sampler, shuffle),
             seed,
@@ -99,18 +100,18 @@ class Loader(checks.Settled):
             drop_remainder,
             shard,
         )
-        self._reader = options.reader_for(
+        self._pipeline = pipeline_for(
             loading, collate, order, policy, workers, adopts_seed=seed is None
         )
-        self._cursor = self._reader.cursor
+        self._cursor = self._pipeline.cursor
         self._own_mark: Bookmark | None = None  # That of `get_batch`.
         self._begins_epoch = True
-        self._reader.prefetcher.executor.close_when_dropped(self, self._reader.close)
+        self._pipeline.prefetcher.executor.close_when_dropped(self, self._pipeline.close)
         checks.settle(self)
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        order, plan = self._order, self._reader.plan
+        order, plan = self._order, self._pipeline.plan
         if isinstance(sampler := order.sampler, OwnSampler):
             size = order.batch_size * order.shard_count
             if (steps := sampler.steps(size, drop_remainder=order.drop_remainder)) is None:
@@ -125,23 +126,25 @@ class Loader(checks.Settled):
         return True
 
     def __repr__(self) -> str:
-        order, reader = self._order, self._reader
-        source, steps = reader.options.source, reader.plan.steps
-        if not isinstance(reader.plan, SizedPlan) or reader.plan.is_endless:
+        order, pipeline = self._order, self._pipeline
+        source, steps = pipeline.options.source, pipeline.plan.steps
+        if not isinstance(pipeline.plan, SizedPlan) or pipeline.plan.is_endless:
             size = repr(source).strip("<>") if isinstance(source, (Stream, Mix)) else "a source"
-            size += "" if reader.options.items_are_batches else f" in batches of {order.batch_size}"
-        elif reader.options.items_are_batches:
+            size += (
+                "" if pipeline.options.items_are_batches else f" in batches of {order.batch_size}"
+            )
+        elif pipeline.options.items_are_batches:
             size = f"{len(source)} ready batches"
         else:
             size = f"{len(source)} samples in {steps} batches of {order.batch_size}"
         if order.shard_count > 1:
             size += f", shard {order.shard_index} of {order.shard_count}"
-        if reader.prefetcher.executor.in_caller:
+        if pipeline.prefetcher.executor.in_caller:
             workers = "loading in the caller"
         elif running := len(self.stats()["workers"]):
             workers = f"{running} worker{'s' * (running > 1)}"
         else:
-            workers = f"{reader.workers.count or 'automatic'} workers, not started"
+            workers = f"{pipeline.workers.count or 'automatic'} workers, not started"
         return f"<Loader: {size}; at epoch {self.epoch}, batch {self.batch_idx}; {workers}>"
 
     def __iter__(self) -> Iterator[Any]:
@@ -158,8 +161,8 @@ class Loader(checks.Settled):
                 mark = self._own_mark = Bookmark(cursor.current)
                 self._begins_epoch = True
             if self._begins_epoch:
-                self._reader.begin_epoch(mark)
-            if (group := self._reader.read(mark)) is not None:
+                self._pipeline.begin_epoch(mark)
+            if (group := self._pipeline.read(mark)) is not None:
                 self._begins_epoch = group.ends_epoch
                 if group.ends_epoch:
                     mark.own.epoch_end = mark.count
@@ -187,7 +190,7 @@ class Loader(checks.Settled):
     @property
     def data_ids(self) -> list[int]:
         """This epoch's order over all shards, as indices into the source."""
-        status = self._reader.statuses.encode(self._cursor.place(), ids=True)
+        status = self._pipeline.envelope.encode(self._cursor.place(), ids=True)
         return status["data_ids"]  # type: ignore[no-any-return]
 
     @property
@@ -206,27 +209,27 @@ class Loader(checks.Settled):
         On an endless loader they hold from the next batch on.
         """
         text, (plan, position, _) = as_text(params), (place := self._cursor.place())
-        own, are_new = self._cursor.current, text != self._reader.params.at(plan, position)
-        self._reader.params.set(text)
+        own, are_new = self._cursor.current, text != self._pipeline.params.at(plan, position)
+        self._pipeline.params.set(text)
         if plan.is_endless and are_new and own.read:
             if own.consumer.holder is None and own.read > own.delivered:
                 self._cursor.seek(place)  # TensorFlow has the rest of a group.
             elif own.consumer.holder and own.consumer.is_open() and not own.consumer.is_training:
-                self._reader.notices.say(
+                self._pipeline.notices.say(
                     f"The batches that {own.consumer.holder} holds keep the earlier params, so the "
                     "step at which set_params takes effect depends on timing."
                 )
 
     def get_status(self, ids: bool = False) -> Status:
         """The consumer's position, as a small dict for `json.dumps`. `ids` adds `data_ids`."""
-        return self._reader.status_at(self._cursor.exact_place(), ids=ids)
+        return self._pipeline.status_at(self._cursor.exact_place(), ids=ids)
 
     def set_status(self, status: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from a status. One that doesn't fit raises `StatusError`, and changes nothing.
 
         An endless stream or `Mix` also takes the list of all hosts' statuses.
         """
-        self._cursor.seek(self._reader.statuses.decode(status, self._cursor.place()))
+        self._cursor.seek(self._pipeline.envelope.decode(status, self._cursor.place()))
 
     def state_dict(self) -> Status:
         """`get_status`, under the name that other loaders use."""
@@ -238,18 +241,24 @@ class Loader(checks.Settled):
 
     def stats(self) -> dict[str, Any]:
         """Throughput and waiting since the first read, and the buffer and workers right now."""
-        reader = self._reader
-        workers = worker_figures(reader.batcher, reader.prefetcher.executor, reader.workers.threads)
-        return {**reader.meter.figures(), **workers, "bad_samples": self._cursor.bad_samples.count}
+        pipeline = self._pipeline
+        workers = worker_figures(
+            pipeline.batcher, pipeline.prefetcher.executor, pipeline.workers.threads
+        )
+        return {
+            **pipeline.meter.figures(),
+            **workers,
+            "bad_samples": self._cursor.bad_samples.count,
+        }
 
     def start(self) -> Loader:
         """Starts the workers and has them load ahead, as the first read would."""
-        self._reader.start()
+        self._pipeline.start()
         return self
 
     def close(self) -> None:
         """Stops the workers. The position stays, and a later pass starts new ones."""
-        self._reader.close()
+        self._pipeline.close()
 
     def __enter__(self) -> Loader:
         return self.start()
@@ -270,4 +279,4 @@ class Loader(checks.Settled):
 
 def port_of(loader: Loader) -> Port:
     """For tfmpload's adapters."""
-    return Port(loader._reader)
+    return Port(loader._pipeline)

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tfmpload import checks
-from tfmpload.batching.job import BatchJob
-from tfmpload.batching.options import ErrorPolicy, LoadOptions
-from tfmpload.batching.prefetch import Prefetcher
+from tfmpload.batchers.pack import Pack
+from tfmpload.batchers.pad import Pad
+from tfmpload.batchers.ragged import Ragged
+from tfmpload.chunks.options import LoadOptions
+from tfmpload.cursor.status.fields import MOST_SEED_BITS
 from tfmpload.executor import backends, functions
+from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.order.sampler import InOrder, Sampler, Shuffled
-from tfmpload.order.sized import ENDLESS, Order, SizedPlan
-from tfmpload.order.steered import SteeredPlan
-from tfmpload.reader import Reader
+from tfmpload.plans.own_sampler import OwnSampler
+from tfmpload.plans.sampler import InOrder, Order, Sampler, Shuffled
+from tfmpload.plans.streams.mix import Mix
+from tfmpload.plans.streams.stream import as_stream
 from tfmpload.sources.columns import as_source
 from tfmpload.sources.pydataset import Batches, is_sequence
-from tfmpload.status import MOST_SEED_BITS, StatusCodec
-from tfmpload.steering.sampler import OwnSampler
-from tfmpload.steering.status import SteeredCodec
-from tfmpload.streams.assembly import assembled, flow_of
-from tfmpload.streams.mix import Mix
-from tfmpload.streams.pack import Pack
-from tfmpload.streams.status import FlowCodec
-from tfmpload.streams.stream import Stream, as_stream
 
 _CALLS_IN_FLIGHT = 64
 
@@ -58,6 +53,7 @@ def load_options(
         source if isinstance(source, Mix) else as_stream(source) or as_source(source),
         load_batches=bool(load_batches),
         items_are_batches=batch_size is None,
+        collate_is_users="collate" in checked and type(collate) not in (Pad, Ragged),
         **checked,
     )
 
@@ -98,26 +94,14 @@ def sampler(sampler: Any, shuffle: Any) -> Sampler:
     return sampler if isinstance(sampler, Sampler) else OwnSampler(sampler, shuffles=shuffles)
 
 
-class Arrangement(NamedTuple):
-    """The arguments that `Order` and `Flow` have in common."""
-
-    batch_size: int
-    sampler: Sampler
-    seed: int
-    same_each_epoch: bool
-    drop_remainder: bool
-    shard_index: int
-    shard_count: int
-
-
-def arrangement(
+def order(
     batch_size: Any,
     sampler: Sampler,
     seed: Any,
     same_each_epoch: Any,
     drop_remainder: Any,
     shard: Any,
-) -> Arrangement:
+) -> Order:
     size = checks.optional_integer("batch_size", batch_size, 1) or 1
     repeats = checks.flag("same_each_epoch", same_each_epoch)
     drops = checks.flag("drop_remainder", drop_remainder)
@@ -132,52 +116,7 @@ def arrangement(
         seed = np.random.randint(2**53, dtype=np.int64)  # JSON tools keep 53 bits intact.
     if (seed := checks.integer("seed", seed, 0)).bit_length() > MOST_SEED_BITS:
         raise ValueError(f"seed must have at most {MOST_SEED_BITS} bits, not {seed.bit_length()}.")
-    return Arrangement(size, sampler, seed, repeats, drops, index, count)
-
-
-def reader_for(
-    loading: LoadOptions,
-    collate: Any,
-    order: Arrangement,
-    policy: ErrorPolicy,
-    workers: WorkerOptions,
-    *,
-    adopts_seed: bool,
-) -> Reader:
-    source, pack = loading.source, collate if isinstance(collate, Pack) else None
-    checks.settle(collate)
-    repeats = order.same_each_epoch
-    if pack is not None or isinstance(source, (Stream, Mix)):
-        flow = flow_of(source, pack, **order._asdict())
-        if adopts_seed and flow.streams and flow.hosts_of_a_batch > 1:
-            flow = dataclasses.replace(flow, seed=0)  # All hosts must read the same items.
-        plan, prefetcher, batcher = assembled(flow, pack, loading, policy, workers)
-        codec = FlowCodec(flow, adopts_seed=adopts_seed)
-        stages = prefetcher, loading, policy, workers, codec
-        return Reader(plan, *stages, batcher=batcher, same_each_epoch=repeats)
-    sized = _sized_plan(len(source), order, loading)
-    is_whole = loading.load_batches or loading.items_are_batches
-    needs_batch_size = order.sampler.depends_on_batch_size or is_whole
-    kind = SteeredCodec if isinstance(sized, SteeredPlan) else StatusCodec
-    sized_codec = kind(source, adopts_seed=adopts_seed, needs_batch_size=needs_batch_size)
-    job = BatchJob(dataclasses.replace(loading, source=loading.to_read(source)), policy)
-    batches = Prefetcher(job, workers, order.batch_size)
-    return Reader(sized, batches, loading, policy, workers, sized_codec, same_each_epoch=repeats)
-
-
-def _sized_plan(length: int, order: Arrangement, loading: LoadOptions) -> SizedPlan | SteeredPlan:
-    if length == ENDLESS and not isinstance(order.sampler, InOrder):
-        raise ValueError("An endless PyDataset can't be shuffled or sampled. It does that itself.")
-    if isinstance(order.sampler, OwnSampler):
-        order.sampler.fit_to(length, allows_batches=not loading.items_are_batches)
-        return SteeredPlan(Order(length, *order), order.sampler.draw)
-    order.sampler.check(length)
-    if not (plan := SizedPlan(Order(length, *order))).steps:
-        raise ValueError(
-            f"drop_remainder=True leaves no batch: an epoch has {plan.epoch_length} samples, "
-            f"and a global batch {plan.order.global_batch_size}. Use a smaller batch_size."
-        )
-    return plan
+    return Order(size, sampler, seed, repeats, drops, index, count)
 
 
 def _shard(shard: Any) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-import tfmpload.tf.dataset  # noqa: F401  Imported once, and not in each measurement.
+import tfmpload.adapters.tf.dataset  # noqa: F401  Imported once, and not in each measurement.
 from benchmarks import loads
 from benchmarks.batches import stack
 from benchmarks.loaders.base import Loader

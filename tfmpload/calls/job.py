@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from tfmpload.executor.failure import Failure, end_forked_child
-from tfmpload.executor.functions import Function, InFile, set_up
-from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
-from tfmpload.executor.pickling import dumps_with
+from tfmpload.executor.functions import Function, set_up
 from tfmpload.executor.protocol import Region, Task, WorkerContext
 from tfmpload.samples.draws import draws_for
 from tfmpload.script.generators import Generators
+from tfmpload.snapshot.importing import InFile
+from tfmpload.snapshot.payload import LARGE_BYTES, Extent, Payload
+from tfmpload.snapshot.pickling import dumps_with
 from tfmpload.sources.guard import guarded
 
 _CALLS_PER_ROUND = 1 << 40
@@ -42,7 +43,7 @@ class InSlot(NamedTuple):
 Result = Plain | Payload | Failure
 
 
-class Request(NamedTuple):
+class CallRequest(NamedTuple):
     """The body of a task."""
 
     round: int  # Which `map` it belongs to.

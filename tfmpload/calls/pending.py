@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tfmpload.calls.job import InSlot, Plain, Request, Result, is_atom, untransferable
+from tfmpload.calls.job import CallRequest, InSlot, Plain, Result, is_atom, untransferable
 from tfmpload.errors import SampleError
+from tfmpload.executor.buffer import Allocate, Size, Work, task_ids
 from tfmpload.executor.failure import Failure, short_repr
 from tfmpload.executor.inline import CallerContext
-from tfmpload.executor.payload import LARGE_BYTES, Payload
-from tfmpload.executor.pickling import pack
 from tfmpload.executor.protocol import Slot, Task
-from tfmpload.executor.work import Allocate, Size, Work, task_ids
+from tfmpload.snapshot.payload import LARGE_BYTES, Payload
+from tfmpload.snapshot.pickling import pack
 from tfmpload.sources.columns import is_plain
 
 _MEMORY = 0.9  # How much of one large call is still expected of the next.
@@ -70,7 +70,7 @@ class Call(Work):
         self._sent = InSlot(slot.address, payload.write_to(slot.memory)) if slot else payload.copy()
 
     def task_for(self, rows: list[int], allocate: Allocate) -> Task:
-        return Task(next(task_ids), rows, Request(self._round.number, self._place, self._sent))
+        return Task(next(task_ids), rows, CallRequest(self._round.number, self._place, self._sent))
 
     def accept(self, rows: list[int], result: Result) -> None:
         self._result, self._slot = result, None

@@ -16,8 +16,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from tfmpload.samples import draws
-from tfmpload.script.libraries import Libraries
 from tfmpload.script.turns import Turns
+from tfmpload.snapshot.libraries import Libraries
 from tfmpload.system import wait_for_item
 
 _THREAD = "tfmpload-loop"

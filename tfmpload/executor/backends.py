@@ -8,11 +8,11 @@ from typing import Any
 from tfmpload import checks
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.inline import InlineExecutor
-from tfmpload.executor.payload import Payload
 from tfmpload.executor.processes.backend import ProcessBackend
 from tfmpload.executor.protocol import Backend, Job, WorkerOptions
-from tfmpload.executor.shipment import Packer
 from tfmpload.executor.workers import WorkerExecutor
+from tfmpload.snapshot.payload import Payload
+from tfmpload.snapshot.shipment import Shipper
 
 
 def checked(backend: Any) -> str:
@@ -30,7 +30,7 @@ def executor_for(job: Job, options: WorkerOptions, *, can_drop: bool) -> Executo
         return InlineExecutor(job)
     is_remote = options.backend == "ray"
     backend = _ray_backend if is_remote else ProcessBackend
-    return WorkerExecutor(backend, Packer(job, is_remote=is_remote), options, can_drop=can_drop)
+    return WorkerExecutor(backend, Shipper(job, is_remote=is_remote), options, can_drop=can_drop)
 
 
 def _ray_backend(job: Payload, threads: int) -> Backend:

@@ -14,16 +14,21 @@ import queue
 import threading
 import time
 
-from tfmpload import effects
 from tfmpload.errors import Error
-from tfmpload.executor import budget
-from tfmpload.executor.buffer import Buffer
-from tfmpload.executor.protocol import REVIEW_SECONDS, Backend, Finished, Reported, WorkerOptions
-from tfmpload.executor.relay import Relay
+from tfmpload.executor import resources
+from tfmpload.executor.buffer import Buffer, Work
+from tfmpload.executor.protocol import (
+    REVIEW_SECONDS,
+    Backend,
+    CacheStats,
+    Finished,
+    Reported,
+    WorkerOptions,
+)
 from tfmpload.executor.scheduler import Scheduler
 from tfmpload.executor.supervisor import Supervisor
-from tfmpload.executor.tally import Tally
-from tfmpload.executor.work import Work
+from tfmpload.snapshot.relay import Relay
+from tfmpload.system import effects
 
 _JOIN_SECONDS = 10
 _LAST_REPORTS_SECONDS = 2.0
@@ -36,9 +41,9 @@ class Dispatcher:
     """Owns the backend from `start` on, and closes it once the buffer has been stopped."""
 
     def __init__(
-        self, backend: Backend, options: WorkerOptions, relay: Relay, tally: Tally
+        self, backend: Backend, options: WorkerOptions, relay: Relay, cache_stats: CacheStats
     ) -> None:
-        self._tally = tally
+        self._cache_stats = cache_stats
         self.backend, self.buffer = backend, Buffer(backend.wake)
         self.scheduler = Scheduler(options.threads, backend.message_seconds)
         self.supervisor = Supervisor(backend, options, self.scheduler, self.buffer.lock)
@@ -99,7 +104,7 @@ class Dispatcher:
             if isinstance(event, Reported):
                 self._relay.add(event.reports)
                 continue
-            self._tally.add(event.tally if isinstance(event, Finished) else None)
+            self._cache_stats.add(event.cache_stats if isinstance(event, Finished) else None)
             self.supervisor.handle(event)
 
     def _notify(self) -> None:
@@ -110,7 +115,7 @@ class Dispatcher:
     def _admitted(self) -> list[Work]:
         """The entries that fit in memory. Some may have been added before their size was known."""
         window = list(self.buffer.window)
-        room, unknown = budget.buffer_bytes(), self.supervisor.wanted * self.scheduler.threads
+        room, unknown = resources.buffer_bytes(), self.supervisor.wanted * self.scheduler.threads
         for count, work in enumerate(window):
             if (nbytes := work.nbytes) is None:
                 unknown -= 1

@@ -12,11 +12,9 @@ from typing import NamedTuple
 
 from tfmpload.errors import Error
 from tfmpload.executor import forks
-from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.buffer import Buffer, Size, Work
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.executor.protocol import Slot
-from tfmpload.executor.tally import Tally
-from tfmpload.executor.work import Size, Work
+from tfmpload.executor.protocol import CacheStats, Slot
 
 GivesUp = Callable[[], bool]
 
@@ -40,7 +38,7 @@ class Executor(ABC):
     shares_memory = True  # Whether `allocate` can give slots.
 
     def __init__(self) -> None:
-        self.tally = Tally()  # Over all starts.
+        self.cache_stats = CacheStats()  # Over all starts.
         self._buffer: Buffer | None = None
         self._pid = os.getpid()
         self._life_cycle = ProcessLock()

@@ -7,12 +7,19 @@ import os
 import pickle
 import reprlib
 import sys
+import time
 import traceback
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
-from tfmpload.errors import SampleError, SampleTimeout, safe_traceback, without_secrets
+from tfmpload.errors import (
+    SampleError,
+    SampleTimeout,
+    safe_traceback,
+    without_secrets,
+)
 from tfmpload.executor.protocol import WorkerContext
 
 _ITEM_BYTES = 1 << 20
@@ -108,3 +115,36 @@ def end_forked_child(error: BaseException | None = None) -> NoReturn:
             print(code, file=sys.stderr)
         sys.stdout.flush()
     os._exit(code if isinstance(code, int) else int(code is not None))
+
+
+@dataclass(frozen=True)
+class ErrorPolicy:
+    retries: int = 0
+    on_error: str = "raise"
+    max_errors: int = 100
+
+
+class BadSample(NamedTuple):
+    """A sample that was replaced or dropped."""
+
+    key: tuple[Any, ...]  # The same whenever this sample is read at this place of this epoch.
+    error: SampleError
+    nbytes: int  # What the error keeps alive, roughly.
+
+    @classmethod
+    def of(cls, key: tuple[Any, ...], error: SampleError, failure: Failure) -> BadSample:
+        return cls(key, error, len(failure.item or b"") + len(failure.traceback))
+
+    def too_many(self, max_errors: int, epoch: int) -> SampleError:
+        return self.error.with_note(
+            f"That is more than max_errors={max_errors} bad samples in epoch "
+            f"{epoch}. The earlier ones are in loader.errors."
+        )
+
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10.0
+
+
+def pause_before_retry(earlier: int) -> None:
+    time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** min(earlier, 9), _LONGEST_PAUSE_SECONDS))

@@ -9,7 +9,7 @@ import threading
 import weakref
 from typing import Protocol
 
-from tfmpload import effects
+from tfmpload.system import effects
 
 
 class Inheritance(Protocol):

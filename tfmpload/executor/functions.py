@@ -10,18 +10,14 @@ import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfmpload.errors import shown, without_secrets
 from tfmpload.samples.spec import WORKERS_ONLY
-from tfmpload.script import importing
+from tfmpload.snapshot import importing
+from tfmpload.snapshot.importing import InFile
 
 Function = Callable[..., Any]
-
-
-class InFile(NamedTuple):
-    path: str
-    name: str
 
 
 def checked(argument: str, function: Any) -> Function | InFile:

@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 
 from tfmpload.errors import WorkerError
-from tfmpload.executor import tally
-from tfmpload.executor.buffer import Buffer
+from tfmpload.executor.buffer import Buffer, Size, Work
 from tfmpload.executor.executor import Executor, GivesUp
-from tfmpload.executor.protocol import Job, Slot, Task, WorkerContext
-from tfmpload.executor.work import Size, Work
+from tfmpload.executor.protocol import (
+    Job,
+    Slot,
+    Task,
+    WorkerContext,
+    drain_cache_stats,
+)
 from tfmpload.samples.arrays import Array, aligned_empty
 from tfmpload.samples.draws import with_generators_restored
 
@@ -51,7 +55,7 @@ class InlineExecutor(Executor):
 
     def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
         job = self._job
-        tally.drain()  # What is there is not this loader's.
+        drain_cache_stats()  # What is there is not this loader's.
         while not work.is_ready:
             task = work.claim(len(work.waiting), self.allocate)
             if self.borrows_generators:
@@ -60,7 +64,7 @@ class InlineExecutor(Executor):
                 )
             else:
                 run_here(job.run, work, task)
-        self.tally.add(tally.drain())
+        self.cache_stats.add(drain_cache_stats())
         return True
 
     def capacity(self, size: Size) -> int:

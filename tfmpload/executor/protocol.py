@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from tfmpload.executor.payload import Payload
-from tfmpload.executor.tally import Tally
 from tfmpload.samples.arrays import Array
 from tfmpload.script.generators import Generators
+from tfmpload.snapshot.payload import Payload
 
 # Stands for a row while a task works on a whole batch at once. `ALL_ROWS - n` is the n-th batch.
 ALL_ROWS = -1
@@ -107,11 +107,11 @@ class Finished(NamedTuple):
     task: int  # Any of the message's.
     seconds: float
     has_tensorflow: bool
-    tally: Tally | None
+    cache_stats: CacheStats | None
 
 
 class Reported(NamedTuple):
-    """See `script/reporting.py`. It comes before the results of the rows that it is about."""
+    """See `snapshot/reporting.py`. It comes before the results of the rows that it is about."""
 
     worker: int
     reports: list[bytes]
@@ -211,3 +211,41 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+@dataclass
+class CacheStats:
+    hits: int = 0
+    misses: int = 0
+    sizes: dict[str, int] = field(default_factory=dict)  # The bytes of each cache on each machine.
+
+    def add(self, other: CacheStats | None) -> None:
+        if other is not None:
+            self.hits, self.misses = self.hits + other.hits, self.misses + other.misses
+            for name, nbytes in other.sizes.items():
+                self.sizes[name] = max(nbytes, self.sizes.get(name, 0))
+
+
+# Any thread adds to it. Outside a loader nobody drains it, so it is bounded.
+_noted: deque[tuple[bool, str, int]] = deque(maxlen=1 << 16)
+
+
+def note_cache_use(is_hit: bool, cache: str, nbytes: int) -> None:
+    _noted.append((is_hit, cache, nbytes))
+
+
+def drain_cache_stats() -> CacheStats | None:
+    """All that has been noted since the last call."""
+    if not _noted:
+        return None
+    cache_stats = CacheStats()
+    while True:
+        try:
+            is_hit, cache, nbytes = _noted.popleft()
+        except IndexError:
+            return cache_stats
+        cache_stats.hits, cache_stats.misses = (
+            cache_stats.hits + is_hit,
+            cache_stats.misses + (not is_hit),
+        )
+        cache_stats.sizes[cache] = nbytes

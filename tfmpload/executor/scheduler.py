@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfmpload.executor.buffer import Allocate, Work
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import MESSAGE_SECONDS, Activity, Message
-from tfmpload.executor.work import Allocate, Work
 
 _PATIENCE_SECONDS = 0.5  # After this, rows that are stuck behind a slow one go to other workers.
 _MESSAGES_PER_SECOND = 100  # Of all workers together. Each costs the parent the same.

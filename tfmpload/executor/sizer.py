@@ -13,7 +13,7 @@ _HELPS = 0.3  # Of the gain that the added workers would bring if they hindered 
 _MOST_FACTOR = 4
 
 
-class Usage(NamedTuple):
+class CpuUsage(NamedTuple):
     """CPU seconds so far, and the CPUs."""
 
     workers: float
@@ -40,7 +40,7 @@ class Sizer:
         self.restart()
 
     def restart(self) -> None:
-        self._began: tuple[float, Usage] | None = None
+        self._began: tuple[float, CpuUsage] | None = None
         self._looks = self._rows = 0
         self._starved = self._busy = self._seconds = 0.0
 
@@ -57,7 +57,7 @@ class Sizer:
             return now >= self._paused_until
         return now - self._began[0] >= _STRETCH_SECONDS and self._rows >= workers
 
-    def judge(self, now: float, usage: Usage, workers: int, most: int) -> None:
+    def judge(self, now: float, usage: CpuUsage, workers: int, most: int) -> None:
         began, looks, rows = self._began, max(self._looks, 1), max(self._rows, 1)
         starved, busy, per_row = self._starved / looks, self._busy / looks, self._seconds / rows
         self.restart()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tfmpload.errors import WorkerError
-from tfmpload.executor import budget, resources
+from tfmpload.executor import resources
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import (
     REVIEW_SECONDS,
@@ -24,7 +24,7 @@ from tfmpload.executor.protocol import (
     WorkerOptions,
 )
 from tfmpload.executor.scheduler import Scheduler, WorkerState
-from tfmpload.executor.sizer import Sizer, Usage
+from tfmpload.executor.sizer import CpuUsage, Sizer
 
 logger = logging.getLogger("tfmpload")
 
@@ -137,7 +137,7 @@ class Supervisor:
         if sizer.is_due(now, count):
             pids = [pid for worker in states if (pid := self._backend.pid(worker)) is not None]
             used = sum(map(resources.cpu_seconds, pids))
-            usage = Usage(
+            usage = CpuUsage(
                 used, time.process_time(), resources.idle_seconds(), resources.usable_cpus()
             )
             sizer.judge(now, usage, count, self._backend.most_count(self._worker_bytes or 0, count))
@@ -161,7 +161,7 @@ class Supervisor:
                 self._worker_bytes, self._is_measured = held, state.has_loaded
             self._resize()
             return
-        grown, limit = held - record.first_bytes, budget.growth_limit(self._memory, self.wanted)
+        grown, limit = held - record.first_bytes, resources.growth_limit(self._memory, self.wanted)
         if grown > limit and (grown := grown - self._backend.miscounted_bytes()) > limit:
             state.closing = True
             self.restarts += 1

@@ -10,16 +10,15 @@ import warnings
 from collections.abc import Callable
 
 from tfmpload.errors import Error, WorkerError
-from tfmpload.executor import budget
-from tfmpload.executor.buffer import Buffer
+from tfmpload.executor import resources
+from tfmpload.executor.buffer import Buffer, Size, Work
 from tfmpload.executor.dispatcher import Dispatcher
 from tfmpload.executor.executor import Executor, Figures, GivesUp
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import Backend, Slot, WorkerOptions
-from tfmpload.executor.relay import Relay
-from tfmpload.executor.shipment import Packer
-from tfmpload.executor.work import Size, Work
+from tfmpload.snapshot.payload import Payload
+from tfmpload.snapshot.relay import Relay
+from tfmpload.snapshot.shipment import Shipper
 
 # A buffer of the default size goes beyond what keeps the workers busy only within these.
 _AMPLE_SECONDS = 1.0
@@ -32,7 +31,7 @@ class WorkerExecutor(Executor):
     def __init__(
         self,
         backend: Callable[[Payload, int], Backend],
-        packer: Packer,
+        packer: Shipper,
         options: WorkerOptions,
         *,
         can_drop: bool,
@@ -74,11 +73,11 @@ class WorkerExecutor(Executor):
         count = options.capacity or 2 + max(for_threads, workers if size.divisible else 2 * workers)
         if size.nbytes is None:
             return count
-        nbytes, surplus = max(size.nbytes, 1), budget.surplus_bytes()
+        nbytes, surplus = max(size.nbytes, 1), resources.surplus_bytes()
         if options.capacity is None and (seconds := dispatcher.scheduler.seconds_per_row):
             rate = threads / (seconds * max(size.rows, 1))
             count = max(count, int(min(_AMPLE_SECONDS * rate, surplus / nbytes, _AMPLE_COUNT)))
-        count = min(count, max(1, budget.buffer_bytes() // nbytes))
+        count = min(count, max(1, resources.buffer_bytes() // nbytes))
         # All of a buffer's slots may come back at once, only to be needed again.
         self._size, dispatcher.spare_bytes = size, max(surplus, (count + 2) * nbytes)
         return count
@@ -171,16 +170,18 @@ class WorkerExecutor(Executor):
             self._relay, self._relay_pid = Relay(self._packer.notices), os.getpid()
         self._relay.checksums, self._relay.edited = {}, None
         self.shares_memory = backend.shares_memory
-        self._dispatcher = dispatcher = Dispatcher(backend, self._options, self._relay, self.tally)
-        budget.join(self)
-        dispatcher.spare_bytes = budget.surplus_bytes()
+        self._dispatcher = dispatcher = Dispatcher(
+            backend, self._options, self._relay, self.cache_stats
+        )
+        resources.join_budget(self)
+        dispatcher.spare_bytes = resources.surplus_bytes()
         dispatcher.start()
         return dispatcher.buffer
 
     def _shut_down(self) -> None:
         with self._starting():
             self._wanted.clear()
-        budget.leave(self)
+        resources.leave_budget(self)
         # A forked child has none of the workers, only the look of them.
         if (dispatcher := self._dispatcher) is not None and dispatcher.pid == os.getpid():
             dispatcher.buffer.stop(Error("The loader was closed."))  # `_open` may have been left.

@@ -13,8 +13,9 @@ import numpy as np
 
 from tfmpload import checks
 from tfmpload.errors import shown
-from tfmpload.executor import functions, tally
+from tfmpload.executor import functions
 from tfmpload.executor.forks import ProcessLock
+from tfmpload.executor.protocol import note_cache_use
 from tfmpload.preloading.directory import InDirectory, released_path
 from tfmpload.preloading.inputs import Inputs, Recorder
 from tfmpload.preloading.places import InMemory, in_memory
@@ -129,7 +130,7 @@ class _Open:
                     store.write(index, data, made_from)
                 except OSError as error:
                     self._give_up(error)
-        tally.note(is_hit, self._name, store.nbytes if store else 0)
+        note_cache_use(is_hit, self._name, store.nbytes if store else 0)
         return decode(record, self._maker.classes)
 
     def _give_up(self, error: OSError) -> None:

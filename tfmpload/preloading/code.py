@@ -28,20 +28,30 @@ _WRAPPERS = {
     CACHED_FUNCTION: "__wrapped__",
 }
 
-# Stored fingerprints name tfmpload's own classes and functions by their modules in the first
-# release. Each that has moved since, and that a source or a `load` can refer to, is listed here.
+# Stored fingerprints name tfmpload's own classes and functions by the modules that they were first
+# released in. Each that has moved since, and that a source or `load` can refer to, is listed here.
 _FIRST_MODULES = {
-    "CheckpointCallback": "tfmpload.tf.checkpoint",
-    "Columns": "tfmpload.samples.sources",
-    "Monitor": "tfmpload.tf.monitor",
-    "PandasObjects": "tfmpload.samples.sources",
-    "Preloaded": "tfmpload.preloaded.source",
-    "SampleInfo": "tfmpload.order.draws",
-    "_Data": "tfmpload.preloaded.file",
-    "class_folders": "tfmpload.samples.folders",
-    "preload": "tfmpload.preloading",
-    "rng": "tfmpload.order.draws",
-    "sample_info": "tfmpload.order.draws",
+    name: f"tfmpload.{module}"
+    for module, names in {
+        "keras.data": "for_keras",
+        "order.draws": "SampleInfo rng sample_info",
+        "order.samplers": "Balanced Blocks Buckets Weighted",
+        "pool": "Pool",
+        "preloaded.file": "_Data",
+        "preloaded.source": "Preloaded",
+        "preloading": "preload",
+        "samples.folders": "class_folders",
+        "samples.pad": "Pad",
+        "samples.ragged": "Ragged",
+        "samples.sources": "Columns PandasObjects",
+        "streams.mix": "Mix",
+        "streams.pack": "Pack",
+        "streams.stream": "Stream",
+        "tf.checkpoint": "CheckpointCallback",
+        "tf.dataset": "make_dataset",
+        "tf.monitor": "Monitor",
+    }.items()
+    for name in names.split()
 }
 
 

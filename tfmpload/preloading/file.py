@@ -19,7 +19,7 @@ import numpy as np
 
 from tfmpload import system
 from tfmpload.errors import Error
-from tfmpload.preloading.fingerprint import Identity
+from tfmpload.preloading.fingerprint import Fingerprint
 from tfmpload.preloading.inputs import stamp
 from tfmpload.preloading.records import Record
 from tfmpload.preloading.source import Preloaded, pour
@@ -39,7 +39,7 @@ class _Stale(Exception):
 class Wanted(NamedTuple):
     """What a file has to be in order to be used."""
 
-    identity: Identity
+    identity: Fingerprint
     released_fingerprint: Callable[[], str]  # For a file of format 1.
     outdated_item: Callable[[Preloaded], int | None]  # It loads a few again.
 

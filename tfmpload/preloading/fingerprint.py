@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfmpload.checks import is_a
-from tfmpload.executor.functions import InFile
 from tfmpload.preloading import code
 from tfmpload.preloading.inputs import may_be_path, names_in_column, stamps_of
 from tfmpload.samples.arrays import Array
+from tfmpload.snapshot.importing import InFile
 from tfmpload.sources.arrays import ArrowRows, is_arrow_column
 from tfmpload.sources.columns import Wrapper, columns_of, is_plain
 
@@ -45,7 +45,7 @@ _LIBRARY_GENERATORS = (
 )
 
 
-class Identity(NamedTuple):
+class Fingerprint(NamedTuple):
     """The fingerprint, and the names of files that were met on the way to it.
 
     The fingerprint covers code and values, but not files' times or the states of generators.
@@ -71,7 +71,7 @@ class Identity(NamedTuple):
         return None
 
 
-def identify(source: Any, load: Any) -> Identity:
+def identify(source: Any, load: Any) -> Fingerprint:
     # A shorter list of `load`'s holds settings, such as the path of a log that each run changes.
     items, loading = _Walk(), _Walk(shortest_table=len(source))
     digest = _digest(source, items, load, loading)
@@ -80,7 +80,7 @@ def identify(source: Any, load: Any) -> Identity:
         walk.names.update(*(names_in_column(column, folders) for column in walk.columns))
     item_names = items.names if all(map(_gives_its_rows, columns_of(source))) else set()
     held = ((loading.names | items.names) - item_names) | items.open_files | loading.open_files
-    return Identity(digest, item_names, held, folders)
+    return Fingerprint(digest, item_names, held, folders)
 
 
 def _gives_its_rows(column: Any) -> bool:

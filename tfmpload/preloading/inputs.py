@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfmpload import effects
 from tfmpload.checks import is_a
 from tfmpload.samples import draws
 from tfmpload.script import files
 from tfmpload.script.walk import LONG, attributes_of
+from tfmpload.system import effects
 
 CACHE_ENDING = ".tfmpload-cache"
 

@@ -12,9 +12,10 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tfmpload import effects, system
+from tfmpload import system
 from tfmpload.executor import resources
 from tfmpload.preloading.record_file import RecordFile
+from tfmpload.system import effects
 
 _MEMORY_SHARE = 0.5
 _HAS_PROC = sys.platform == "linux"

@@ -27,7 +27,7 @@ _PYTHON_DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float32, "c": np.complex
 # It copies bytes, so the value must have the row's dtype, and hold no objects.
 set_row: Callable[[Array, int, Array], None]
 try:
-    from tfmpload._speedups import set_row
+    from tfmpload.samples._speedups import set_row
 except ImportError:
     set_row = np.ndarray.__setitem__
 
@@ -38,7 +38,7 @@ class Unfit(ValueError):
     place: int | None = None  # A `collate` may say which of its samples is meant.
 
 
-class Origin(enum.IntEnum):
+class Inference(enum.IntEnum):
     """Why an array has the form that it has. For all but the first, see `precedents.py`."""
 
     OWN = 0
@@ -54,21 +54,23 @@ class Padded(np.ndarray[Any, Any]):
     """
 
     free_axes: tuple[int, ...] = ()
-    origin = Origin.OWN
+    origin = Inference.OWN
 
 
-def collated(array: Array, free_axes: tuple[int, ...], origin: Origin = Origin.OWN) -> Padded:
+def collated(array: Array, free_axes: tuple[int, ...], origin: Inference = Inference.OWN) -> Padded:
     view = array.view(Padded)
     view.free_axes, view.origin = free_axes, origin
     return view
 
 
-def origin_of(value: Any, array: Array) -> Origin:
+def origin_of(value: Any, array: Array) -> Inference:
     """Of the array that `to_array` has made from the value."""
     if (kind := type(value)) is Padded:
         return value.origin  # type: ignore[no-any-return]
     is_python = (type(value[0]) if kind is list and value else kind) in (int, float)
-    return Origin.PYTHON if is_python and array.dtype in (np.int64, np.float32) else Origin.OWN
+    return (
+        Inference.PYTHON if is_python and array.dtype in (np.int64, np.float32) else Inference.OWN
+    )
 
 
 def as_floats(array: Array) -> Array:

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.random.mtrand import get_bit_generator
 
-from tfmpload import effects
-from tfmpload.order.items import DRAW, EPOCH, OWN_EPOCH, SOURCE, index_of
-from tfmpload.order.permutation import derive_key
+from tfmpload.samples.hashing import derive_key
+from tfmpload.samples.items import DRAW, EPOCH, OWN_EPOCH, SOURCE, index_of
 from tfmpload.samples.twister import fill_state, global_twister, saved_numpy
+from tfmpload.system import effects
 
 NO_PARAMS = "{}"
 

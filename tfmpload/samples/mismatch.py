@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tfmpload.samples.arrays import TEXT, Origin
+from tfmpload.samples.arrays import TEXT, Inference
 from tfmpload.samples.composites import RaggedParts, SparseParts
 from tfmpload.samples.spec import Branch, Leaf, Node, Spec, child_name
 
@@ -57,7 +57,7 @@ def difference(found: Node, expected: Node, name: str = "") -> Difference | None
             hint = _dtype_hint(found, expected)
             return Difference("dtype", name, _dtype(found), _dtype(expected), hint)
         if not _shape_fits(found.shape, expected.shape):
-            hint = _ONLY_EMPTY_HINT * (expected.origin is Origin.EMPTY)
+            hint = _ONLY_EMPTY_HINT * (expected.origin is Inference.EMPTY)
             return Difference("shape", name, str(found.shape), str(expected.shape), hint)
         return None
     if (
@@ -80,9 +80,9 @@ def is_alike(one: Spec, other: Spec) -> bool:
 
 
 def _dtype_hint(found: Leaf, expected: Leaf) -> str:
-    if expected.origin is Origin.EMPTY:
+    if expected.origin is Inference.EMPTY:
         return _ONLY_EMPTY_HINT
-    if found.origin is expected.origin is Origin.PYTHON:
+    if found.origin is expected.origin is Inference.PYTHON:
         return _ONLY_INTS_HINT if expected.dtype == "int64" else _LARGE_INT_HINT
     leaves = (found, expected) if len(found.shape or ()) == 1 else ()
     is_empty = any(leaf.dtype == "float32" and leaf.shape in (None, (0,)) for leaf in leaves)

@@ -16,7 +16,7 @@ import numpy as np
 
 from tfmpload.samples.arrays import (
     Array,
-    Origin,
+    Inference,
     Padded,
     aligned_empty,
     deeper,
@@ -35,7 +35,7 @@ Shapes = tuple[Any, ...]  # One for each leaf.
 class Leaf(NamedTuple):
     dtype: np.dtype[Any]
     shape: Any  # A tuple. Where the leaf is an expectation, it or any of its sizes may be None.
-    origin: Origin = Origin.OWN
+    origin: Inference = Inference.OWN
 
 
 @dataclass(frozen=True)

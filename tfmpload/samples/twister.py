@@ -15,7 +15,7 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from numpy.typing import NDArray
 
-from tfmpload.order.permutation import hashed
+from tfmpload.samples.hashing import hashed
 
 _WORDS = 624
 STATE_BYTES = 4 * (_WORDS + 1)  # The words, and then the place of the next draw among them.
@@ -38,7 +38,7 @@ def _states(key: int, block: int) -> memoryview:
 
 fill_state: Callable[[memoryview, int, int], None]
 try:
-    from tfmpload._speedups import fill_state
+    from tfmpload.samples._speedups import fill_state
 except ImportError:
     fill_state = fill_state_with_numpy
 

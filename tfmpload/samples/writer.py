@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.samples.arrays import TEXT, Array, Origin, set_row
+from tfmpload.samples.arrays import TEXT, Array, Inference, set_row
 from tfmpload.samples.spec import Leaf, Node, Spec
 
 Write = Callable[[Any, int], bool]
@@ -119,7 +119,7 @@ class _Code:
         if shape:
             checks = f"{value}.shape != {name(shape)} or {value}.dtype != {name(dtype)}"
             return f"{kind} is not ndarray or {checks}"
-        if origin is Origin.PYTHON:
+        if origin is Inference.PYTHON:
             python, bound = _PYTHON_RANGES[dtype]
             return f"{kind} is not {name(python)} or not {name(-bound)} < {value} < {name(bound)}"
         kinds = {"O": (str, bytes), "b": (bool, np.bool_)}.get(dtype.kind, (dtype.type,))

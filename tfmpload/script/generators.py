@@ -23,8 +23,8 @@ from tfmpload.samples.draws import (
 from tfmpload.script import files, kinds, turns, unseeded
 from tfmpload.script.kinds import Kind, Kinds
 from tfmpload.script.notices import Notices
-from tfmpload.script.settling import Values, postponed
 from tfmpload.script.walk import LONG, MOST_VISITS, Reach
+from tfmpload.snapshot.settling import Values, postponed
 
 MOST_LOOKS = 4  # The most times that a sample is reloaded after creating a new generator.
 

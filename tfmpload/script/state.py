@@ -25,7 +25,7 @@ _SEQUENCES = (list, collections.deque)
 _CODE = (type, types.FunctionType, types.ModuleType)
 
 
-class Watch:
+class StateWatch:
     """The values that the roots reach, as they are now."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from tfmpload import effects
 from tfmpload.samples.draws import Owner, Sample, current_sample, has_several_threads
+from tfmpload.system import effects
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy.random.bit_generator
 
-from tfmpload import effects
 from tfmpload.samples.draws import Sample, current_sample, is_worker, python_generator
 from tfmpload.script import files
+from tfmpload.system import effects
 
 _TF_SEEDS = "tensorflow.python.framework.random_seed"
 _TF_CONTEXT = "tensorflow.python.eager.context"

@@ -13,7 +13,7 @@ from tfmpload.checks import is_a
 from tfmpload.script import files
 from tfmpload.script.walk import ATOMS, LONG, attributes_of
 from tfmpload.sources.columns import map_columns
-from tfmpload.sources.packed import Packed, is_record_class
+from tfmpload.sources.packed import FlatList, is_record_class
 
 _COPIED_ROW_BYTES = 1 << 18
 _COPIED_RESULT_BYTES = 16 << 20
@@ -31,7 +31,7 @@ def _guarded(column: Any, key_types: set[type]) -> Any:
         needs_guard = column.ndim > 1 or getattr(column.dtype, "kind", "") in ("O", "V")
     elif kind in (list, tuple):
         needs_guard = not ATOMS.issuperset(map(type, column))
-    elif kind is Packed:
+    elif kind is FlatList:
         needs_guard = not all(map(callable, column.codec.constants))
     else:
         # Libraries such as h5py make each item anew.

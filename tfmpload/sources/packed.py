@@ -41,7 +41,7 @@ _NUMPY_NUMBERS = frozenset(
 _PLAIN_TYPES = _NUMPY_NUMBERS | ATOMS
 
 
-class Packed(Sequence[Any]):
+class FlatList(Sequence[Any]):
     """Each item is made anew when it is asked for."""
 
     def __init__(
@@ -218,14 +218,14 @@ def _parts(item: Any) -> dict[int, Any]:
     return parts
 
 
-def pack(items: Sequence[Any], guess: Estimate) -> Packed | None:
+def pack(items: Sequence[Any], guess: Estimate) -> FlatList | None:
     """None if the items can't be pickled one by one, or only at many times their size."""
     kinds = set(map(type, items))
     if kinds in ({str}, {pathlib.PosixPath}):
-        return Packed(items, _Text(*kinds))
+        return FlatList(items, _Text(*kinds))
     try:
         most_bytes = 4 * guess.item_bytes * len(items) + _SLACK_BYTES
-        return Packed(items, _Records(guess.shared), most_bytes)
+        return FlatList(items, _Records(guess.shared), most_bytes)
     except Exception:
         return None
 

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.order.sized import ENDLESS
-
 _BASES = ("PyDataset", "Sequence")
 
 
@@ -88,3 +86,6 @@ def order_images(iterator: Any) -> None:
 
 def _is_from_keras(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith(("keras.", "tf_keras."))
+
+
+ENDLESS = 2**53  # The length of a source that has `[i]` and no end. JSON tools keep it intact.

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.script.walk import ATOMS, LONG, Reach
-from tfmpload.sources.packed import FEWEST_ITEMS, Estimate, Packed, estimate, pack
+from tfmpload.sources.packed import FEWEST_ITEMS, Estimate, FlatList, estimate, pack
 
 _PRIVATE_BYTES = 16 << 20  # So much may stay as it is, which is quicker to read.
 _LARGE_ITEM_BYTES = 1 << 15
@@ -34,7 +34,7 @@ _MISSING: Any = object()
 class _Items:
     """Packed items that can be changed. Any of a worker's threads may call it."""
 
-    def __init__(self, packed: Packed) -> None:
+    def __init__(self, packed: FlatList) -> None:
         self._packed = packed
         self._changed: dict[int, Any] = {}
         self._lent: collections.OrderedDict[int, Any] = collections.OrderedDict()
@@ -84,7 +84,7 @@ def _is_immutable(item: Any) -> bool:
 
 
 class _StandIn:
-    def __init__(self, empty: Any, values: Packed, *more: Any) -> None:
+    def __init__(self, empty: Any, values: FlatList, *more: Any) -> None:
         self.__setstate__((empty, values, *more))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:

@@ -13,11 +13,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tfmpload import effects, system
+from tfmpload import system
 from tfmpload.errors import WorkerError
 from tfmpload.executor import resources
-from tfmpload.executor.arena import Arena
-from tfmpload.executor.payload import LARGE_BYTES, Extent, Payload
 from tfmpload.executor.processes.channel import BELL_BYTES
 from tfmpload.executor.processes.process import Launcher, Process
 from tfmpload.executor.protocol import (
@@ -35,8 +33,10 @@ from tfmpload.executor.protocol import (
     Slot,
     Task,
 )
-from tfmpload.executor.shared_memory import write_payload
+from tfmpload.executor.shared_memory import Arena, write_payload
 from tfmpload.samples.arrays import unpinned
+from tfmpload.snapshot.payload import LARGE_BYTES, Extent, Payload
+from tfmpload.system import effects
 
 _GRACE_SECONDS = 0.3
 _MOST_CALLS, _MOST_CALLS_PER_CPU = 64, 4  # At once, over all workers that are added unasked.

@@ -13,16 +13,22 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
-from tfmpload import effects, system
-from tfmpload.executor import heartbeat, shipment, tally
-from tfmpload.executor.context import Contexts
+from tfmpload import system
+from tfmpload.executor import heartbeat
 from tfmpload.executor.failure import end_forked_child
-from tfmpload.executor.payload import LARGE_BYTES, Payload
+from tfmpload.executor.heartbeat import Contexts
 from tfmpload.executor.processes.channel import BELL_BYTES, Channel
-from tfmpload.executor.protocol import Job, Message, Region
+from tfmpload.executor.protocol import (
+    Job,
+    Message,
+    Region,
+    drain_cache_stats,
+)
 from tfmpload.executor.shared_memory import Segments, read_payload
 from tfmpload.samples import draws
-from tfmpload.script import reporting
+from tfmpload.snapshot import reporting, shipment
+from tfmpload.snapshot.payload import LARGE_BYTES, Payload
+from tfmpload.system import effects
 
 
 class _Outbox:
@@ -101,7 +107,7 @@ class _Worker:
         context.rest()
         seconds = perf_counter() - started
         self._outbox.announce(
-            "finished", task.id, seconds, "tensorflow" in sys.modules, tally.drain()
+            "finished", task.id, seconds, "tensorflow" in sys.modules, drain_cache_stats()
         )
         context.clear()
 
@@ -149,7 +155,7 @@ def main(worker_id: int, threads: int) -> None:
 def _started(payload: Payload, outbox: _Outbox) -> Job:
     pid = os.getpid()
     try:
-        job = shipment.start(payload)
+        job: Job = shipment.start(payload)
     except BaseException as error:
         if os.getpid() != pid:
             end_forked_child(error)

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import psutil
 
 from tfmpload.errors import safe_traceback
-from tfmpload.executor import heartbeat, resources, shipment, tally
-from tfmpload.executor.context import Contexts
-from tfmpload.executor.payload import Payload
-from tfmpload.executor.protocol import Activity, Task
+from tfmpload.executor import heartbeat, resources
+from tfmpload.executor.heartbeat import Contexts
+from tfmpload.executor.protocol import Activity, CacheStats, Task, drain_cache_stats
 from tfmpload.samples import draws
-from tfmpload.script import reporting
+from tfmpload.snapshot import reporting, shipment
+from tfmpload.snapshot.payload import Payload
 
 _COPIED_BELOW_BYTES = 64 << 20
 
@@ -34,7 +34,7 @@ class Reply(NamedTuple):
     clock: float
     private_bytes: int
     has_tensorflow: bool
-    tally: tally.Tally | None
+    cache_stats: CacheStats | None
     reports: list[bytes]
 
 
@@ -103,7 +103,7 @@ class Worker:
             now,
             memory,
             has_tensorflow,
-            tally.drain(),
+            drain_cache_stats(),
             self._taken_reports(),
         )
 

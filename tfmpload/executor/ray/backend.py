@@ -22,10 +22,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tfmpload.errors import WorkerError
 from tfmpload.executor.environment import set_by_the_script, worker_environment
-from tfmpload.executor.payload import Payload
 from tfmpload.executor.protocol import (
     Activity,
     Backend,
+    CacheStats,
     Died,
     Event,
     Failed,
@@ -36,9 +36,9 @@ from tfmpload.executor.protocol import (
     Reported,
 )
 from tfmpload.executor.ray import actors, cluster
+from tfmpload.executor.ray.in_flight import InFlight
 from tfmpload.executor.ray.landing import Landing
-from tfmpload.executor.ray.ledger import Ledger
-from tfmpload.executor.tally import Tally
+from tfmpload.snapshot.payload import Payload
 
 _WATCH_AFTER_SECONDS = 0.25  # A worker that answers sooner needs no looking after.
 _WATCH_EVERY_SECONDS = 0.1
@@ -74,10 +74,10 @@ class _Node:
 class _Handle:
     actor: Any
     node: _Node
-    ledger: Ledger
+    ledger: InFlight
     pid: int | None = None
     private_bytes: int = 0
-    tally: Tally = field(default_factory=Tally)  # Of the message under way.
+    cache_stats: CacheStats = field(default_factory=CacheStats)  # Of the message under way.
     last_words: tuple[list[Activity], str] | None = None
 
 
@@ -107,7 +107,7 @@ class RayBackend(Backend):
         worker, node = next(self._ids), self._emptiest_node()
         options = {"runtime_env": {"env_vars": self._variables}, "max_concurrency": self._threads}
         actor = _Worker.options(**_on(node.id), **options).remote(self._threads)
-        self._handles[worker] = _Handle(actor, node, Ledger(self._threads))
+        self._handles[worker] = _Handle(actor, node, InFlight(self._threads))
         pid = node.lookout.adopt.remote(worker, actor.open_heartbeat.remote())
         started = actor.start.remote(pid, self._payload, *self._surroundings)
         self._follow(started, partial(self._hear, worker, None))
@@ -225,10 +225,10 @@ class RayBackend(Backend):
         handle.private_bytes = reply.private_bytes
         results = [(task, count, self._landing.open(each)) for count, each in reply.results]
         events.append(Progressed(worker, results))
-        handle.tally.add(reply.tally)
+        handle.cache_stats.add(reply.cache_stats)
         if (seconds := handle.ledger.note_answer(task, reply.seconds)) is not None:
-            tally, handle.tally = handle.tally, Tally()
-            events.append(Finished(worker, task, seconds, reply.has_tensorflow, tally))
+            cache_stats, handle.cache_stats = handle.cache_stats, CacheStats()
+            events.append(Finished(worker, task, seconds, reply.has_tensorflow, cache_stats))
         return events
 
     def _death(self, worker: int, error: BaseException) -> Died:

@@ -16,9 +16,9 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from tfmpload import effects
 from tfmpload.errors import WorkerError, safe_cause
 from tfmpload.executor import resources
+from tfmpload.system import effects
 
 # With a TPU detected, a node would ask Google's metadata server about it.
 LOCAL_NODE: dict[str, Any] = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmpload.executor.arena import Arena
-from tfmpload.executor.payload import Payload
+from tfmpload.executor.shared_memory import Arena
 from tfmpload.samples.arrays import (
     ALIGNMENT,
     Array,
@@ -18,6 +17,7 @@ from tfmpload.samples.arrays import (
     aligned_size,
     is_small_part,
 )
+from tfmpload.snapshot.payload import Payload
 
 _LENT_FROM_BYTES = 1 << 20
 

@@ -1,0 +1,1 @@
+"""Adapters: a loader's batches for tf.data and for Keras."""

@@ -1,0 +1,275 @@
+"""Every use of the private names of Keras's `fit`. The tests of checkpoints pin them.
+
+A callback is told neither what `fit` reads nor which callbacks stand beside it, and has no way to
+begin in the middle of an epoch. So this takes what it needs from the local variables of `fit`.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
+from keras.src.utils import file_utils
+
+from tfmpload.adapters.uncapped import running_call
+from tfmpload.errors import Error
+from tfmpload.system import effects
+
+Steps = Iterator[tuple[Any, ...]]  # Each starts with the number of the step in its epoch.
+
+DataAdapter: Any = data_adapter.DataAdapter
+open_file: Any = file_utils.File  # As Keras's callbacks open theirs.
+
+CALLBACK_STATE = {
+    keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_weights", "best_epoch"),
+    keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+    keras.callbacks.ModelCheckpoint: (
+        "best",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch"),
+    keras.callbacks.History: ("history", "epoch"),
+    keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
+}
+
+_KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
+
+
+class Fit:
+    """The call of `fit` in which a callback's `on_train_begin` is running."""
+
+    def __init__(self) -> None:
+        try:
+            names = next(_fit_frames(sys._getframe())).f_locals
+            self.model = names["self"]
+            self.data, self.validation_data = names["x"], names["validation_data"]
+            self.initial_epoch: int = names["initial_epoch"]
+            self.epochs: int = names["epochs"]
+            self.validation_steps: int | None = names["validation_steps"]
+            self.class_weight = names["class_weight"]
+            # Weak, or the list and its callbacks would keep each other, and the workers, alive.
+            self._list: Any = weakref.proxy(names["callbacks"])
+            epochs = names["epoch_iterator"]
+            self.steps_per_epoch: int | None = epochs.steps_per_epoch
+            self.steps_per_execution: int = epochs.steps_per_execution
+        except (StopIteration, KeyError, AttributeError) as error:
+            raise Error(
+                "CheckpointCallback works only inside Keras's own Model.fit, and doesn't find "
+                f"what it needs in that of Keras {keras.__version__}. Upgrade tfmpload, or for a "
+                "loop of your own use dataset.trackable."
+            ) from error
+        # It owns the tf.data iterator, which must stop reading ahead when `fit` ends.
+        self._epochs: Any = weakref.ref(epochs)
+        self._thread = threading.get_ident()
+
+    def probe(self) -> None:
+        """Raises unless every private name that a resume assigns to or calls is there."""
+        needs = [
+            (self.model, ("_initial_epoch", "_get_metrics_result_or_logs")),
+            (self._epochs(), ("_enumerate_iterator", "_current_iterator", "data_adapter")),
+            (self._list, ("_async_train",)),
+            (seed_generator, ("global_seed_generator",)),
+        ]
+        for kind, names in CALLBACK_STATE.items():
+            needs += [(each, names) for each in self.callbacks if isinstance(each, kind)]
+        for owner, names in needs:
+            for name in names:
+                if not hasattr(owner, name):
+                    raise changed(f"has no {name} in its {owner.__class__.__name__}")
+
+    @property
+    def is_on_its_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @property
+    def is_running(self) -> Callable[[], bool]:
+        """Any thread may ask. It keeps `fit`'s locals alive until it has said no, or is dropped.
+
+        Walking another thread's stack can crash Python 3.11, if a garbage collection comes between.
+        """
+        frame = next(_fit_frames(sys._getframe()))
+
+        def is_running() -> bool:
+            try:
+                frame.clear()
+            except RuntimeError:  # A frame that is executing refuses.
+                return True
+            return False
+
+        return is_running
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return self._list.callbacks  # type: ignore[no-any-return]
+
+    @property
+    def is_on_stack(self) -> Callable[[FrameType | None], bool]:
+        """It holds on to nothing, because a signal handler may keep it long after `fit`."""
+        epochs = self._epochs
+        return lambda frame: any(
+            each.f_locals["epoch_iterator"] is epochs() for each in _fit_frames(frame)
+        )
+
+    def call_last(self, callback: Any) -> None:
+        """Adds a callback behind all others. It still gets this `on_train_begin`."""
+        self.callbacks[:] = [each for each in self.callbacks if type(each) is not type(callback)]
+        self.callbacks.append(callback)
+        callback.set_model(self.model)
+        self._list._async_train = False  # Or the next step would run during a save.
+
+    def begin_at(self, epoch: int | None) -> None:
+        self.model._initial_epoch = epoch
+
+    def filter_steps(self, choose: Callable[[Steps], Steps]) -> None:
+        """Lets `choose` decide which steps of each epoch are run. One left out reads no batch."""
+        reference, steps = self._epochs, type(self._epochs())._enumerate_iterator
+        reference()._enumerate_iterator = lambda: choose(steps(reference()))
+
+    def drop_iterator(self) -> None:
+        """The next epoch's steps will open a new one."""
+        self._epochs()._current_iterator = None
+
+    def end_steps(self) -> None:
+        """Keras leaves an epoch that was cut short in a cycle, and with it the tf.data iterator."""
+        if (steps := getattr(self._epochs(), "_epoch_iterator", None)) is not None:
+            steps.close()
+
+    @property
+    def adapter(self) -> Any:
+        """It gives batches as the model gets them, with the weights of `class_weight`."""
+        return self._epochs().data_adapter
+
+    def batches(self) -> Iterable[Any]:
+        """A new pass, as the backend's tensors."""
+        return self._epochs()._get_iterator()  # type: ignore[no-any-return]
+
+    def filter_batches(self, change: Callable[[Iterable[Any]], Iterable[Any]]) -> None:
+        reference, batches = self._epochs, type(self._epochs())._get_iterator
+        reference()._get_iterator = lambda: change(batches(reference()))
+
+    def hide_next_step(self) -> None:
+        """No callback hears of it."""
+        attributes = self._list.__dict__
+        for name in ("on_train_batch_begin", "on_train_batch_end"):
+            attributes[name] = lambda *_, name=name: attributes.pop(name)
+
+    def stand_in_for_last_step(self, logs: dict[str, Any]) -> None:
+        """An epoch takes its logs from its last step, which a resumed one may have behind it."""
+        model = self.model
+
+        def once(_: Any) -> Any:
+            del vars(model)["_get_metrics_result_or_logs"]
+            return model._get_metrics_result_or_logs(logs)
+
+        vars(model)["_get_metrics_result_or_logs"] = once
+
+
+def adapt_with(adapter_for: Callable[..., Any]) -> None:
+    """Wraps Keras's choice of an adapter for its data.
+
+    It takes no plain iterable, applies no `class_weight` to an adapter that it is given, and copies
+    and reorders the batches of a `PyDataset`.
+    """
+    if not effects.wrap(data_adapters, "get_data_adapter", adapter_for):
+        raise Error(f"Keras {keras.__version__} has no get_data_adapter. Upgrade tfmpload.")
+
+
+def callbacks_of_starting_fit() -> list[Any]:
+    """For `set_model`, which `fit` calls before it has begun any callback."""
+    frame = next(_fit_frames(sys._getframe()), None)
+    given = frame.f_locals.get("callbacks") if frame else None
+    return keras.tree.flatten(given) if isinstance(given, (list, tuple)) else []
+
+
+def is_training_data() -> bool:
+    """Whether the adapter that is being made is that of `fit`'s own data."""
+    call = running_call()
+    return bool(call and call.f_code.co_name == "fit" and "epoch_iterator" not in call.f_locals)
+
+
+def for_jax(batches: Iterator[Any]) -> Iterator[Any]:
+    """Sparse arrays become JAX's. Others stay as they are."""
+    return data_adapter_utils.get_jax_iterator(batches)  # type: ignore[no-any-return]
+
+
+def in_super_batches(batches: Iterator[Any], count: int) -> Iterator[Any]:
+    return data_adapter_utils.super_batch_iterator(batches, count)  # type: ignore[no-any-return]
+
+
+def sample_weights(labels: Any, class_weight: Any) -> Any:
+    return data_adapter_utils.class_weight_to_sample_weights(labels, class_weight)
+
+
+def changed(how: str) -> Error:
+    return Error(
+        f"Keras {keras.__version__} {how}, so CheckpointCallback can't resume it exactly. Upgrade "
+        "tfmpload, or install an earlier Keras. The checkpoints so far are untouched."
+    )
+
+
+def check_model(model: Any, name: str) -> None:
+    if any(base.__module__.startswith(_KERAS_2) for base in type(model).__mro__):
+        raise Error(
+            f"{name} needs Keras 3, and this model is of Keras 2 (tf_keras). Build it with "
+            "`import keras`, or keep it and save dataset.trackable in a tf.train.Checkpoint."
+        )
+
+
+def _fit_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
+            yield frame
+        frame = frame.f_back
+
+
+def global_seed(*, create: bool = False) -> Any:
+    """The variable behind `keras.random` calls without a seed; None if there were none."""
+    if create or global_state.get_global_attribute("global_seed_generator") is not None:
+        return seed_generator.global_seed_generator().state
+    return None
+
+
+def is_state_detached(model: Any) -> bool:
+    """On JAX, the variables have no values between two steps, unless a callback has used them."""
+    return not getattr(model, "_jax_state_synced", True)
+
+
+def attach_state(model: Any) -> None:
+    if is_state_detached(model):
+        callback = keras.callbacks.Callback()
+        callback.set_model(model)
+        callback.model  # noqa: B018  The one way that is the same in each version of Keras.
+
+
+def script_seed() -> int | None:
+    """What `keras.utils.set_random_seed` was last given."""
+    return global_state.get_global_attribute("global_random_seed")  # type: ignore[no-any-return]
+
+
+def all_layers(model: Any) -> list[Any]:
+    return model._flatten_layers()  # type: ignore[no-any-return]
+
+
+def map_functions(dataset: Any) -> Iterator[tuple[Any, Any]]:
+    """The user's functions between a loader's dataset and this one, each with its graph."""
+    dataset = getattr(dataset, "_original_dataset", dataset)  # If it is distributed.
+    while not hasattr(dataset, "loader") and hasattr(dataset, "_inputs"):
+        if type(dataset).__name__.endswith("MapDataset"):
+            yield from ((each._func, each.function.graph) for each in dataset._functions())
+        dataset = dataset._inputs()[0]
+
+
+def settle_monitor(callback: Any) -> None:
+    """Does the set-up that a callback puts off until an epoch ends. It may reset `best`."""
+    if hasattr(callback, "_set_monitor_op") and callback.monitor_op is None:
+        callback._set_monitor_op()

@@ -1,0 +1,77 @@
+"""Tells a loader which tf.data iterator is about to read it, and counts what that hands on.
+
+The generator alone sees neither a `repeat` nor a `prefetch` behind it, nor a loop that is left.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.distribute.input_lib import DistributedDataset
+
+from tfmpload.adapters.origin import routes
+from tfmpload.cursor.passes import Consumer
+from tfmpload.loader import port_of
+from tfmpload.system import effects
+
+
+def watch() -> None:
+    for kind in (tf.data.Dataset, DistributedDataset):
+        effects.wrap(kind, "__iter__", _opened)
+
+
+def _opened(original: Callable[[Any], Any], dataset: Any) -> Any:
+    iterator, lagging = original(dataset), []
+    is_eager = tf.executing_eagerly()
+    can_count = is_eager and type(iterator) is OwnedIterator
+    for route in routes(dataset):
+        consumer = Consumer(route.repeats, holder=route.holder)
+        if port_of(route.loader).cursor.open(consumer) and route.holder and is_eager:
+            consumer.taken = 0 if can_count and not route.obstacle else None
+            consumer.is_open = _while_alive(iterator)
+            lagging.append(consumer)
+    if lagging and can_count:
+        iterator.__class__, iterator.consumers = _CountedIterator, lagging
+    return iterator
+
+
+def _while_alive(iterator: Any) -> Callable[[], bool]:
+    reference = weakref.ref(iterator)
+    return lambda: reference() is not None
+
+
+class _CountedIterator(OwnedIterator):  # type: ignore[misc]
+    """It loses count once a graph reads it."""
+
+    consumers: list[Consumer]
+
+    def _next_internal(self) -> Any:
+        if not tf.executing_eagerly():
+            self._lose_count()
+        try:
+            element = super()._next_internal()
+        except tf.errors.OutOfRangeError:
+            for consumer in self.consumers:
+                consumer.is_open = lambda: False
+            raise
+        for consumer in self.consumers:
+            consumer.count(1)
+        return element
+
+    def get_next_as_optional(self) -> Any:
+        self._lose_count()
+        return super().get_next_as_optional()
+
+    @property
+    def _type_spec(self) -> Any:
+        """A `tf.function` asks for it when it gets the iterator as an argument."""
+        self._lose_count()
+        return super()._type_spec
+
+    def _lose_count(self) -> None:
+        for consumer in self.consumers:
+            consumer.taken = None

@@ -1,0 +1,1 @@
+"""Chunks: a plan's spans on their way through the workers and into shared memory."""

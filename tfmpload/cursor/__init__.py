@@ -1,0 +1,1 @@
+"""The cursor: where the consumer is, and that position as a status."""

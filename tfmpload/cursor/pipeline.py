@@ -1,0 +1,228 @@
+"""Joins the cursor to the prefetcher. `Loader` and the adapters both stand on this."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tfmpload.batchers.batcher import Batcher
+from tfmpload.chunks.layout import Group
+from tfmpload.chunks.options import LoadOptions
+from tfmpload.chunks.prefetch import Prefetcher
+from tfmpload.cursor.cursor import Cursor
+from tfmpload.cursor.params import Params
+from tfmpload.cursor.passes import Bookmark
+from tfmpload.cursor.stats import Meter
+from tfmpload.cursor.status.envelope import Codec, Envelope
+from tfmpload.cursor.status.fields import Place, Status
+from tfmpload.errors import Error, SampleError
+from tfmpload.executor.executor import GivesUp
+from tfmpload.executor.failure import ErrorPolicy
+from tfmpload.executor.protocol import WorkerOptions
+from tfmpload.plans.plan import Position, Positions
+from tfmpload.samples.spec import Spec
+from tfmpload.script.notices import Notices
+
+
+class Stages(NamedTuple):
+    """What differs between the pipelines of a sized source, a stream and `Pack`."""
+
+    plan: Positions
+    prefetcher: Prefetcher
+    batcher: Batcher
+    codec: Codec
+
+
+class Pipeline:
+    """Any thread may read. It knows nothing of a plan but the interface of `Positions`."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        options: LoadOptions,
+        policy: ErrorPolicy,
+        workers: WorkerOptions,
+        *,
+        same_each_epoch: bool,
+    ) -> None:
+        plan, prefetcher, self.batcher, codec = stages
+        self.options, self.policy, self.workers = options, policy, workers
+        self.prefetcher, self.params = prefetcher, Params()
+        checker = self.batcher.checker
+        self.envelope = Envelope(codec, self.params, checker, options, prefetcher.hooks)
+
+        def on_move(undelivered: int) -> None:
+            # How far a group has run ahead is a matter of timing, and must decide nothing.
+            checker.count(-undelivered * plan.batch_size)
+            prefetcher.executor.nudge()
+
+        self.cursor = Cursor(plan, policy.max_errors, on_move, same_each_epoch=same_each_epoch)
+        self.meter, self.notices = Meter(), Notices()
+        self._closings = 0
+        self._held: tuple[object, tuple[Group, list[Group]]] | None = None  # With its place.
+
+    @property
+    def plan(self) -> Positions:
+        return self.cursor.current.plan
+
+    def one_epoch(self, mark: Bookmark, most: int | None = None) -> Iterator[Group]:
+        """The rest of the mark's epoch. A seek ends it. `most` is as for `read`."""
+        closings = self._closings
+        self.begin_epoch(mark)
+        # After a restore, a look at the first batch may be a look at the epoch's last. So the
+        # epoch then ends only when the reader comes back for more.
+        may_be_a_look = mark.batch_idx > 0
+        while (group := self.read(mark, most, closings)) is not None:
+            if group.ends_epoch and not may_be_a_look:
+                mark.own.epoch_end = mark.count
+            if group.shapes:
+                yield group
+            if group.ends_epoch:
+                mark.own.epoch_end = mark.count
+                return
+            del group  # Its slot may be needed for the next one.
+            may_be_a_look = False
+
+    def begin_epoch(self, mark: Bookmark) -> None:
+        """Has the batches from the mark on come from the code and the params as they are now."""
+        self.batcher.begin_pass()
+        self.prefetcher.use_params(self.params.begin_pass(mark.own.plan, mark.position))
+
+    def read(
+        self, mark: Bookmark, most: int | None = None, closings: int | None = None
+    ) -> Group | None:
+        """The batch at the mark, which moves on. None if a seek has come in between.
+
+        With `most`, so many batches may come at once, and the cursor's counter sees them delivered.
+        The group is empty if `on_error` has dropped all of its samples.
+        """
+        closings, plan = self._closings if closings is None else closings, mark.own.plan
+
+        def is_stale() -> bool:
+            if closings != self._closings:
+                raise Error("The loader was closed while this iterator was open.")
+            return not self.cursor.is_open(mark.own)
+
+        position = mark.position
+        if plan.is_endless:  # It has no next epoch for new params to wait for.
+            self.prefetcher.use_params(self.params.of_next_pass(plan, position))
+        with self.meter:
+            group, dropped = self._take(mark, position, is_stale, most)
+        if group is None or not self.cursor.hand_over(mark, group, is_counted=most is not None):
+            return None
+        self.meter.count(len(group.shapes), group.samples)
+        with contextlib.suppress(SampleError):  # One too many, which is raised in its turn.
+            for each in dropped:
+                self.cursor.hand_over(mark, each, is_counted=most is not None)
+                group = group._replace(ends_epoch=each.ends_epoch)
+        return group
+
+    def status_at(self, place: Place, *, ids: bool = False) -> Status:
+        """Raises if it would not resume."""
+        status = self.envelope.encode(place, ids=ids)
+        self.check_resumable(place, anywhere=place.plan.is_within_a_batch(place.position))
+        return status
+
+    def check_resumable(self, place: Place, *, anywhere: bool) -> None:
+        plan, position = place.plan.loaded_from(place.position)
+        plan.check_resumable(position, self.prefetcher.running, anywhere=anywhere)
+
+    def start(self, *, loads: bool = True) -> None:
+        """Starts the workers, and has them load from where the next pass begins."""
+        if self._is_between_passes():
+            mark = self._ahead_of_a_pass()
+            self.prefetcher.start(*mark.own.plan.loaded_from(mark.position), loads=loads)
+
+    def close(self) -> None:
+        self._closings, self._held = self._closings + 1, None
+        self.prefetcher.close()
+
+    def first_spec(self) -> Spec:
+        """The spec of the first batch, which is loaded if it has to be.
+
+        As under Keras, a size is None if it differs in a `PyDataset`'s batch 0 or 1.
+        """
+        mark = self._ahead_of_a_pass()
+        spec = self.batcher.first_spec(mark.own.plan, mark.position)
+        if not self.prefetcher.hooks:
+            return spec
+        plan, position = mark.own.plan.loaded_from(mark.position)
+        first_index = plan.example(position).indices[0]
+        for index in range(min(2, len(self.options.source))):
+            if index != first_index and (other := self.prefetcher.shapes_of(plan, position, index)):
+                spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
+        return spec
+
+    def _take(
+        self, mark: Bookmark, position: Position, gives_up: GivesUp, most: int | None
+    ) -> tuple[Group | None, list[Group]]:
+        """A group, and the dropped batches that count as read with it.
+
+        The batch before those comes alone, so that they are reported only with its delivery.
+        """
+        held, self._held, plan = self._held, None, mark.own.plan
+        if held is not None and held[0] == (mark.own, mark.count) and not gives_up():
+            return held[1]
+        group = self.batcher.take(plan, position, gives_up, most)
+        if group is not None and self._takes_next_params(plan, position, group):
+            group = self.batcher.take(plan, position, gives_up, most)
+        dropped = self._dropped_after(group, plan, position, gives_up)
+        if group is None or not dropped or len(group.shapes) == 1:
+            return group, dropped
+        after = mark.own, mark.count + len(group.shapes) - 1
+        self._held = after, (group.part(slice(-1, None)), dropped)
+        return group.part(slice(-1)), []
+
+    def _dropped_after(
+        self, group: Group | None, plan: Positions, position: Position, gives_up: GivesUp
+    ) -> list[Group]:
+        """The batches without a good sample that follow, wherever they may be the epoch's last.
+
+        An epoch must end with the last batch that is delivered. Otherwise a status from there
+        would resume an epoch without a step, which Keras can't run.
+        """
+        prefetcher, dropped = self.prefetcher, list[Group]()
+        if self.policy.on_error != "drop" or self.batcher is not prefetcher:
+            return dropped
+        if group is None or not group.shapes or plan.is_sharded or plan.is_endless:
+            return dropped
+        room, left = self.policy.max_errors, plan.steps and plan.remaining(position)
+        if left and (left - len(group.shapes) - 1) * plan.batch_size >= room:
+            return dropped
+        plan, position = plan.loaded_from(position)
+        while not group.ends_epoch and room > 0:
+            position = plan.advance(position, len(group.shapes) or 1)
+            if (group := prefetcher.take_if_dropped(plan, position, gives_up)) is None:
+                break
+            dropped.append(group)
+            room -= len(group.bad_samples)
+        return dropped
+
+    def _takes_next_params(self, plan: Positions, position: Position, group: Group) -> bool:
+        """A resume with larger batches may find too little of a stream's epoch, and go on to the
+        next. True if that has other params, with which the group is then to be loaded again.
+        """
+        if not self.params.is_resuming or plan.is_endless or plan.steps is not None:
+            return False
+        after = plan.advance(position, len(group.shapes) or 1)
+        if (epoch := plan.epoch_of(after) - group.ends_epoch) == plan.epoch_of(position):
+            return False
+        return self.prefetcher.use_params(self.params.begin_epoch(epoch))
+
+    def _is_between_passes(self) -> bool:
+        own = self.cursor.current
+        return self.prefetcher.executor.buffer is None or own.read == own.epoch_end
+
+    def _ahead_of_a_pass(self) -> Bookmark:
+        """Where the next pass begins. What is loaded for it early has its params."""
+        mark = self.cursor.next_pass(repeats=True)
+        if self.prefetcher.executor.buffer is None or self.cursor.current.is_untouched:
+            self.prefetcher.use_params(self.params.of_next_pass(mark.own.plan, mark.position))
+        return mark
+
+
+def _common_sizes(shape: Any, other: Any) -> Any:
+    if len(shape) != len(other):
+        return shape
+    return tuple(size if size == own else None for size, own in zip(shape, other, strict=True))

@@ -1,0 +1,1 @@
+"""A status is one envelope around a body for the kind of plan."""

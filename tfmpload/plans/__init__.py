@@ -1,0 +1,1 @@
+"""Plans: which samples the batch at each position has."""

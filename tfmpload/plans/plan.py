@@ -1,0 +1,159 @@
+"""What the rest of tfmpload needs from whatever decides which samples come next."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+# A place between two batches. Only its plan looks inside; others may compare two with `==`.
+Position = Any
+
+
+class Span(NamedTuple):
+    """Batches of one size that follow each other in one epoch."""
+
+    position: Position
+    epoch: int
+    batches: int
+    size: int  # The rows of each batch. A shard may get none of an epoch's last.
+    indices: Any  # What to ask the source for, row by row: an array of integers, or `Items`.
+    first_draw: int  # A row's number decides its random draws.
+    draw_stride: int  # From the number of one batch's first row to that of the next batch's.
+    ends_epoch: bool
+    peers: Sequence[Any] = ()  # For the plan's own `stand_in`.
+    unread: Sequence[Any] = ()  # A `BadSample` for each item before it that could not be read.
+
+    def draw_number(self, row: int) -> int:
+        batch, place = divmod(row, self.size)
+        return self.first_draw + batch * self.draw_stride + place
+
+
+class Identity(NamedTuple):
+    """A sample, as an error tells of it."""
+
+    name: str
+    key: Any  # The error's `index`.
+    epoch: int
+
+
+class Positions(ABC):
+    """The places between the batches of all epochs. It need not know how many there are."""
+
+    seed: int
+    batch_size: int
+    start: Position
+    steps: int | None = None  # The batches in an epoch.
+    has_only_full_batches = False
+    is_sharded = False
+    is_endless = False  # Whether a pass goes on for ever.
+
+    @abstractmethod
+    def advance(self, position: Position, batches: int) -> Position:
+        """The position after that many more batches. An epoch's end is the next one's start.
+
+        Without a length, it is asked only about batches that have been made.
+        """
+
+    @abstractmethod
+    def epoch_of(self, position: Position) -> int: ...
+
+    @abstractmethod
+    def batch_idx(self, position: Position) -> int:
+        """The batches of its epoch that lie before the position."""
+
+    @abstractmethod
+    def next_epoch(self, position: Position) -> Position: ...
+
+    @abstractmethod
+    def loaded_from(self, position: Position) -> tuple[Plan, Position]:
+        """The plan by which workers load the samples from here on, and the place in it."""
+
+    def is_midway(self, position: Position) -> bool:
+        """Whether some of its epoch lies before it. After a resume, that may be no whole batch."""
+        return self.batch_idx(position) > 0
+
+    def is_within_a_batch(self, position: Position) -> bool:
+        """Whether it lies after the start of what `loaded_from` gives."""
+        return False
+
+    def unasked(self, position: Position) -> tuple[Positions, Position]:
+        """The same place, as if the batch there had not been asked for."""
+        return self, position
+
+    def global_step(self, position: Position) -> int:
+        """The batches of all epochs that lie before the position."""
+        return self.epoch_of(position) * (self.steps or 0) + self.batch_idx(position)
+
+    def remaining(self, position: Position) -> int | None:
+        """The batches from here to the end of the epoch, if that is known."""
+        return None
+
+    def rows_of_every_batch(self) -> int | None:
+        """None unless all batches are known to have the same number."""
+        return self.batch_size if self.has_only_full_batches else None
+
+    def distance(self, start: Position, end: Position) -> int | None:
+        """The batches from one position to the other. None if that is no known way."""
+        return 0 if start == end else None
+
+
+class Plan(Positions):
+    """Which samples the batch at each position has. Only the consumer asks for that."""
+
+    @abstractmethod
+    def span(self, position: Position, most: int) -> Span:
+        """The next batches: at least one, and at most so many. An epoch's last comes alone."""
+
+    @abstractmethod
+    def stand_in(self, span: Span, row: int, bad: Collection[Any]) -> Any:
+        """Another index for the row, but none of the `bad` ones tried there; or else None."""
+
+    def loaded_from(self, position: Position) -> tuple[Plan, Position]:
+        return self, position
+
+    def is_known(self, position: Position) -> bool:
+        """False while the batch there can't be planned: it may yet be steered, or is being read."""
+        return True
+
+    def prepare(self, position: Position) -> None:
+        """The consumer is asking for the batch there, so nothing can steer it any more."""
+
+    def identify(self, index: Any, epoch: int) -> Identity:
+        return Identity(f"sample {index}", index, epoch)
+
+    def example(self, position: Position) -> Span:
+        """One batch with rows, to show what batches are like. It need not be delivered."""
+        return self.span(position, 1)
+
+    # The rest is for a plan whose items workers have to read first.
+
+    @property
+    def item_bytes(self) -> int:
+        """What the items of a batch take in memory, until it has been loaded."""
+        return 0
+
+    def attach(self, position: Position, buffer: Any) -> bool:
+        """Reads through the executor's buffer from here on. True if its earlier spans are void."""
+        return False
+
+    def detach(self) -> None:
+        """Lets go of all that it has read."""
+
+    def awaited(self, position: Position) -> Any:
+        """The work that has to be done before the batch there is known, or None."""
+        return None
+
+    def check_resumable(
+        self, position: Position, running: Callable[[], Any], *, anywhere: bool
+    ) -> None:
+        """Raises if a resume from here, or from `anywhere`, would not find its place.
+
+        `running` is a context manager that gives the executor and its buffer.
+        """
+
+
+def rows_of_shard(rows: int, index: int, count: int) -> tuple[int, int]:
+    """Where a shard's part of a global batch starts, and its size."""
+    share, extra = divmod(rows, count)
+    return index * share + min(index, extra), share + (index < extra)

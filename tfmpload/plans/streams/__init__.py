@@ -1,0 +1,1 @@
+"""The plan for a `Stream` or a `Mix`, and the reading of their parts."""

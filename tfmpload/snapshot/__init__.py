@@ -1,0 +1,1 @@
+"""The snapshot: carries the script's code and values to the workers, and their messages back."""

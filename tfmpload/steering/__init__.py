@@ -1,1 +1,0 @@
-"""What the trainer decides while it runs: the order of an epoch, and values for `load`."""
