@@ -15,7 +15,7 @@ from tfmpload.chunks.prefetch import Prefetcher
 from tfmpload.chunks.stream_job import Sources, StreamJob, read_name
 from tfmpload.cursor.pipeline import Pipeline, Stages
 from tfmpload.cursor.status.sized import SizedCodec, SteeredCodec
-from tfmpload.cursor.status.stream import StreamCodec
+from tfmpload.cursor.status.stream import PackCodec, StreamCodec
 from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.plans.own_sampler import OwnSampler
@@ -48,11 +48,11 @@ def pipeline_for(
         config = _stream_config(source, pack, order)
         if adopts_seed and config.streams and config.hosts_of_a_batch > 1:
             config = dataclasses.replace(config, seed=0)  # All hosts must read the same items.
-        codec, own = StreamCodec(config, adopts_seed=adopts_seed), _with_streams(options, config)
+        own = _with_streams(options, config)
         if pack is None:
-            stages = _for_stream(own, config, codec, policy, workers)
+            stages = _for_stream(own, config, policy, workers, adopts_seed=adopts_seed)
         else:
-            stages = _for_pack(own, config, codec, policy, workers, pack)
+            stages = _for_pack(own, config, policy, workers, pack, adopts_seed=adopts_seed)
     return Pipeline(stages, options, policy, workers, same_each_epoch=order.same_each_epoch)
 
 
@@ -78,9 +78,10 @@ def _for_sized(
 def _for_stream(
     options: LoadOptions,
     config: StreamConfig,
-    codec: StreamCodec,
     policy: ErrorPolicy,
     workers: WorkerOptions,
+    *,
+    adopts_seed: bool,
 ) -> Stages:
     if (plan := StreamPlan(config, policy)).steps == 0:
         raise ValueError(
@@ -88,16 +89,17 @@ def _for_stream(
             f"global batch {plan.stride}. Use a smaller batch_size."
         )
     prefetcher = Prefetcher(StreamJob(options, policy), workers, config.batch_size)
-    return Stages(plan, prefetcher, prefetcher, codec)
+    return Stages(plan, prefetcher, prefetcher, StreamCodec(config, adopts_seed=adopts_seed))
 
 
 def _for_pack(
     options: LoadOptions,
     config: StreamConfig,
-    codec: StreamCodec,
     policy: ErrorPolicy,
     workers: WorkerOptions,
     pack: Pack,
+    *,
+    adopts_seed: bool,
 ) -> Stages:
     if policy.on_error == "drop":  # Either way, the next samples take a bad one's place.
         policy = dataclasses.replace(policy, on_error="replace")
@@ -106,7 +108,7 @@ def _for_pack(
     unlimited = dataclasses.replace(workers, capacity=None)
     prefetcher = Prefetcher(job, unlimited, plan.bundles.batch_size)
     packer = Packer(pack, prefetcher, config.batch_size, workers.capacity)
-    return Stages(plan, prefetcher, packer, codec)
+    return Stages(plan, prefetcher, packer, PackCodec(config, adopts_seed=adopts_seed))
 
 
 def _sized_plan(length: int, order: Order, loading: LoadOptions) -> SizedPlan | SteeredPlan:

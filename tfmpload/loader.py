@@ -14,9 +14,7 @@ from tfmpload.cursor.port import Port
 from tfmpload.cursor.stats import worker_figures
 from tfmpload.cursor.status.fields import Place, Status
 from tfmpload.errors import SampleError
-from tfmpload.plans.own_sampler import OwnSampler
 from tfmpload.plans.sampler import OwnOrder, Sampler
-from tfmpload.plans.sized import SizedPlan
 from tfmpload.plans.streams.mix import Mix
 from tfmpload.plans.streams.stream import Stream
 
@@ -111,15 +109,10 @@ class Loader(checks.Settled):
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        order, plan = self._order, self._pipeline.plan
-        if isinstance(sampler := order.sampler, OwnSampler):
-            size = order.batch_size * order.shard_count
-            if (steps := sampler.steps(size, drop_remainder=order.drop_remainder)) is None:
-                raise TypeError("This loader has no len(): its sampler decides that in each epoch.")
-        elif (steps := plan.steps) is None or plan.is_endless:
-            raise TypeError(
-                "This loader has no len(): its source is a stream or has no end, or it packs."
-            )
+        if (steps := (plan := self._pipeline.plan).expected_steps()) is None:
+            reason = "its source is a stream or has no end, or it packs"
+            reason = "its sampler decides that in each epoch" if plan.is_steered else reason
+            raise TypeError(f"This loader has no len(): {reason}.")
         return steps
 
     def __bool__(self) -> bool:
@@ -128,7 +121,7 @@ class Loader(checks.Settled):
     def __repr__(self) -> str:
         order, pipeline = self._order, self._pipeline
         source, steps = pipeline.options.source, pipeline.plan.steps
-        if not isinstance(pipeline.plan, SizedPlan) or pipeline.plan.is_endless:
+        if steps is None or pipeline.plan.is_endless or isinstance(source, Mix):
             size = repr(source).strip("<>") if isinstance(source, (Stream, Mix)) else "a source"
             size += (
                 "" if pipeline.options.items_are_batches else f" in batches of {order.batch_size}"
@@ -274,7 +267,7 @@ class Loader(checks.Settled):
 
     def _one_pass(self) -> Iterator[Any]:
         """As a method, this keeps the loader alive for as long as the iterator."""
-        yield from port_of(self).batches()
+        yield from self._pipeline.batches()
 
 
 def port_of(loader: Loader) -> Port:

@@ -87,7 +87,7 @@ def with_calls_in_flight(workers: WorkerOptions, loading: LoadOptions) -> Worker
     return dataclasses.replace(workers, threads=_CALLS_IN_FLIGHT) if is_open else workers
 
 
-def sampler(sampler: Any, shuffle: Any) -> Sampler:
+def sampler(sampler: Any, shuffle: Any) -> Sampler | OwnSampler:
     shuffles = checks.flag("shuffle", shuffle)
     if sampler is None:
         return Shuffled() if shuffles else InOrder()
@@ -96,7 +96,7 @@ def sampler(sampler: Any, shuffle: Any) -> Sampler:
 
 def order(
     batch_size: Any,
-    sampler: Sampler,
+    sampler: Sampler | OwnSampler,
     seed: Any,
     same_each_epoch: Any,
     drop_remainder: Any,

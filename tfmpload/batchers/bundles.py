@@ -19,7 +19,7 @@ _FLOAT = np.dtype(np.float32)
 
 
 class Bundles:
-    """`batches` is the checker of the packed batches. A status keeps its precedents."""
+    """`batches` is the checker of the packed batches. A status keeps its hints."""
 
     def __init__(self, batches: Checker) -> None:
         self.fields: Fields = ()  # Of the samples that fit.

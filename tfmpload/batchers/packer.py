@@ -21,8 +21,7 @@ from tfmpload.executor import resources
 from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.failure import BadSample, ErrorPolicy
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.plans.history import At, HistoryPlan
-from tfmpload.plans.plan import Plan, Positions
+from tfmpload.plans.plan import At, HistoryPlan, Plan, Positions
 from tfmpload.plans.streams.config import StreamConfig
 from tfmpload.plans.streams.plan import StreamPlan
 from tfmpload.samples.arrays import Array

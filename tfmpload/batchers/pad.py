@@ -88,7 +88,7 @@ def _multiples(part: LeafColumn, parts: list[LeafColumn]) -> list[int | None]:
 
 def _padded(part: LeafColumn, multiples: list[int | None]) -> Array:
     arrays, shapes = part.arrays, part.shapes
-    if part.origin is Inference.EMPTY:  # Unless there is a precedent, only the value shows a dtype.
+    if part.origin is Inference.EMPTY:  # Unless there is a hint, only the value shows a dtype.
         dtype = to_array(part.settings[0], "Pad's value").dtype
         arrays = [np.empty(0, dtype)] * len(arrays)
     shape = [len(arrays)]

@@ -21,7 +21,7 @@ class Checker:
         expected: What every batch must be like. A shape or a size of None allows any.
         declared: What a sample must be like, or a batch if it is made whole, by the user's
             `output_signature`. The dispatcher reads this one.
-        precedents: Those of the first batch, or of a status. The dispatcher reads them too.
+        hints: Those of the first batch, or of a status. The dispatcher reads them too.
     """
 
     def __init__(self, *, is_rowwise: bool) -> None:
@@ -50,7 +50,7 @@ class Checker:
         self.first = self.first or batch
 
     def unsettled(self, groups: list[Rows]) -> list[Rows]:
-        """Those groups of one batch that a precedent may change. The first batch sets these."""
+        """Those groups of one batch that a hint may change. The first batch sets these."""
         if self.first is None and self.declared is None:
             for spec, _ in groups:
                 own = set_by(spec.batched(1) if self._is_rowwise else spec)

@@ -62,7 +62,7 @@ class Chunk(Work):
         self._tables: list[Array] = []
         self._shapes: list[Shapes] = []  # Of each batch's arrays in the slot.
         self._pieces: dict[int, list[Overflow]] = {}  # By batch.
-        self._settled = -1  # The latest batch whose rows have been held to the precedents.
+        self._settled = -1  # The latest batch whose rows have been held to the hints.
         self._singly: frozenset[int] = frozenset()
 
     @property
@@ -292,7 +292,7 @@ class Chunk(Work):
         return self._checker.count(fitting, misfits)
 
     def _reload_unsettled(self) -> bool:
-        """Rows that were loaded before the precedents were known may have another form now."""
+        """Rows that were loaded before the hints were known may have another form now."""
         batch = self._next
         unsettled = self._checker.unsettled(self._groups()) if self._settled < batch else []
         self._settled, specs = batch, [spec for spec, _ in unsettled]

@@ -48,6 +48,7 @@ class Prefetcher:
         self._probes = Probes(is_wanted=runs_code and workers.count not in (0, 1))
         self._shared = Shared(options, policy, self.checker, self._forecast, self._probes)
         self._options, self._batch_size = options, batch_size
+        self.drops_samples = policy.on_error == "drop"
         self.executor, gatherer = executor_of(job, workers, batch_size)
         self._gathers = gatherer is not None
         if gatherer is not None:

@@ -15,9 +15,8 @@ from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.plans.streams.block import Read
 from tfmpload.plans.streams.config import BLANK, NOTHING
-from tfmpload.plans.streams.item_pickles import names_of_code
 from tfmpload.plans.streams.opening import StreamCode
-from tfmpload.plans.streams.reading import OpenLanes
+from tfmpload.plans.streams.reading import OpenLanes, names_of_code
 from tfmpload.plans.streams.seeds import UserSeeds
 from tfmpload.samples.items import DATA, NUMBER, SOURCE, Item
 from tfmpload.script.generators import Generators

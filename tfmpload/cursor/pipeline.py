@@ -66,6 +66,11 @@ class Pipeline:
     def plan(self) -> Positions:
         return self.cursor.current.plan
 
+    def batches(self) -> Iterator[Any]:
+        """One epoch of the current pass."""
+        if (mark := self.cursor.begin_epoch()) is not None:
+            yield from map(Group.first, self.one_epoch(mark))
+
     def one_epoch(self, mark: Bookmark, most: int | None = None) -> Iterator[Group]:
         """The rest of the mark's epoch. A seek ends it. `most` is as for `read`."""
         closings = self._closings
@@ -183,7 +188,7 @@ class Pipeline:
         would resume an epoch without a step, which Keras can't run.
         """
         prefetcher, dropped = self.prefetcher, list[Group]()
-        if self.policy.on_error != "drop" or self.batcher is not prefetcher:
+        if not prefetcher.drops_samples:
             return dropped
         if group is None or not group.shapes or plan.is_sharded or plan.is_endless:
             return dropped

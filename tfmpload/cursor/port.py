@@ -14,7 +14,6 @@ from tfmpload.cursor.passes import Bookmark
 from tfmpload.cursor.pipeline import Pipeline
 from tfmpload.cursor.status.fields import Status
 from tfmpload.plans.plan import Positions
-from tfmpload.plans.steered import SteeredPlan
 from tfmpload.samples.spec import Spec
 from tfmpload.sources.hooks import EpochHooks
 
@@ -76,7 +75,7 @@ class Port:
     @property
     def is_steered(self) -> bool:
         """Whether a sampler of the user's own decides the order."""
-        return isinstance(self._plan, SteeredPlan)
+        return self._plan.is_steered
 
     @property
     def parts(self) -> dict[str, object]:
@@ -142,8 +141,7 @@ class Port:
 
     def batches(self) -> Iterator[Any]:
         """One epoch of the current pass."""
-        if (mark := self.cursor.begin_epoch()) is not None:
-            yield from map(Group.first, self._pipeline.one_epoch(mark))
+        return self._pipeline.batches()
 
     def deliveries(self, most: int) -> Iterator[Delivery]:
         """The same, in groups of up to so many batches. The status moves as the counter says."""

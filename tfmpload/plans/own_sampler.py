@@ -8,14 +8,13 @@ import itertools
 import numbers
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Set
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from tfmpload.checks import is_a
 from tfmpload.errors import Error, shown
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.plans.sampler import Sampler
 from tfmpload.plans.steered import Drawn
 from tfmpload.samples.draws import draws_for, restoring_generators
 from tfmpload.samples.hashing import Indices, derive_key, permute
@@ -29,8 +28,13 @@ _FEWEST_TO_COMPARE = 16  # A shorter order may come twice by chance.
 _sampling = ProcessLock()
 
 
-class OwnSampler(Sampler):
-    """A function of the epoch, a torch sampler, or a list. The consumer's thread calls it."""
+class OwnSampler:
+    """A function of the epoch, a torch sampler, or a list. The consumer's thread calls it.
+
+    Its order is no pure function, so it is no `Sampler`: `SteeredPlan` calls `draw`.
+    """
+
+    depends_on_batch_size = False
 
     def __init__(self, given: Any, *, shuffles: bool = False) -> None:
         is_iterable = hasattr(type(given), "__iter__") and not isinstance(given, type)
@@ -57,9 +61,6 @@ class OwnSampler(Sampler):
         self._length, self._allows_batches = length, allows_batches
         if self.is_list:  # Its faults can be told at once.
             self.draw(0, 0)
-
-    def epoch_order(self, key: int, length: int, batch_size: int) -> NoReturn:
-        raise NotImplementedError("Its order is no pure function: `SteeredPlan` calls `draw`.")
 
     def fingerprint(self) -> str:
         return "own"

@@ -72,7 +72,7 @@ class Order:
     """The arguments that decide which sample comes when, for any kind of source."""
 
     batch_size: int
-    sampler: Sampler
+    sampler: Any  # A `Sampler`, or for a `SteeredPlan` an `OwnSampler`.
     seed: int
     same_each_epoch: bool = False
     drop_remainder: bool = False

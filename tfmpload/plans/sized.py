@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfmpload.plans.plan import Plan, Position, Span, rows_of_shard
-from tfmpload.plans.sampler import EpochOrder, Order
+from tfmpload.plans.sampler import EpochOrder, Order, Sampler
 from tfmpload.samples.hashing import Indices, derive_key
 from tfmpload.sources.pydataset import ENDLESS
 
@@ -28,11 +28,12 @@ class SizedPlan(Plan):
 
     def __init__(self, length: int, order: Order, given: tuple[int, Indices] | None = None) -> None:
         self.length, self.order, self.given = length, order, given
+        self._sampler: Sampler = order.sampler
         self.seed, self.batch_size, self.start = order.seed, order.batch_size, _At(0, 0)
         self.has_only_full_batches, self.is_sharded = order.drop_remainder, order.shard_count > 1
         self.is_endless = self.length == ENDLESS
         self._stride = order.global_batch_size
-        self.epoch_length = order.sampler.epoch_length(self.length, self._stride)
+        self.epoch_length = self._sampler.epoch_length(self.length, self._stride)
         self.steps = self._steps_for(self.epoch_length)
         self._epoch_orders: dict[int, EpochOrder] = {}
         self._ahead = _Ahead()
@@ -129,7 +130,7 @@ class SizedPlan(Plan):
         return self._random_epoch(epoch) * self.epoch_length + offset
 
     def stand_in(self, span: Span, row: int, bad: Collection[int]) -> int | None:
-        peers = self.order.sampler.peers(int(span.indices[row]), self.length)
+        peers = self._sampler.peers(int(span.indices[row]), self.length)
         return stand_in_among(peers, self.order.seed, span.draw_number(row), bad)
 
     def _indices_at(self, epoch: int, offsets: Indices) -> Indices:
@@ -152,17 +153,13 @@ class SizedPlan(Plan):
             known = {near: known[near] for near in (epoch - 1, epoch + 1) if near in known}
             known[epoch] = self._ahead.take(epoch) or self._worked_out(epoch)
             self._epoch_orders = known
-            if (
-                self.order.sampler.is_slow
-                and not self.order.same_each_epoch
-                and epoch + 1 not in known
-            ):
+            if self._sampler.is_slow and not self.order.same_each_epoch and epoch + 1 not in known:
                 self._ahead.begin(epoch + 1, self._worked_out)
         return known[epoch]
 
     def _worked_out(self, epoch: int) -> EpochOrder:
         key = derive_key(self.order.seed, "order", epoch)
-        return self.order.sampler.epoch_order(key, self.length, self._stride)
+        return self._sampler.epoch_order(key, self.length, self._stride)
 
 
 class _Ahead:

@@ -45,6 +45,8 @@ class SteeredPlan(Plan):
     `step` is the batches before that epoch. `given` is its order, and the samples that are done.
     """
 
+    is_steered = True
+
     def __init__(
         self,
         length: int,
@@ -64,6 +66,11 @@ class SteeredPlan(Plan):
         if given is not None:
             done = int(np.searchsorted(self._add(*given).bounds, given[1]))
             self.start = self._at(min(step + done, self._starts[-1]))
+
+    def expected_steps(self) -> int | None:
+        order = self.order
+        steps = order.sampler.steps(order.global_batch_size, drop_remainder=order.drop_remainder)
+        return steps  # type: ignore[no-any-return]
 
     def is_known(self, position: _At) -> bool:
         return position.epoch - self._first + 1 < len(self._starts)

@@ -84,7 +84,7 @@ static PyObject *set_row(PyObject *module, PyObject *const *args, Py_ssize_t cou
     return PyObject_SetItem(args[0], args[1], args[2]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* The same as `hashed` in order/permutation.py. */
+/* The same as `hashed` in samples/hashing.py. */
 ALSO_FOR_AVX2 static void hash_words(char *words, uint64_t key, uint64_t number) {
     const uint64_t step = 0x9E3779B97F4A7C15;
     uint64_t counter = number * (TWISTER_WORDS / 2) * step + key;

@@ -39,7 +39,7 @@ class Unfit(ValueError):
 
 
 class Inference(enum.IntEnum):
-    """Why an array has the form that it has. For all but the first, see `precedents.py`."""
+    """Why an array has the form that it has. For all but the first, see `hints.py`."""
 
     OWN = 0
     PYTHON = 1  # It is int64 or float32, for Python's numbers.

@@ -1,4 +1,4 @@
-"""Stand-ins for the large lists and dicts inside the user's objects, which all workers share.
+"""Proxies for the large lists and dicts inside the user's objects, which all workers share.
 
 In a worker, one acts as what it stands for, and passes `isinstance`. It keeps the changes that are
 made to its items. For whatever it can't do in packed form, it becomes a real list or dict.
@@ -6,6 +6,7 @@ made to its items. For whatever it can't do in packed form, it becomes a real li
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
 import copy
@@ -83,7 +84,7 @@ def _is_immutable(item: Any) -> bool:
     return all(kind in ATOMS or issubclass(kind, np.number) for kind in kinds)
 
 
-class _StandIn:
+class _Proxy:
     def __init__(self, empty: Any, values: FlatList, *more: Any) -> None:
         self.__setstate__((empty, values, *more))
 
@@ -110,11 +111,12 @@ class _StandIn:
     def __deepcopy__(self, memo: Any) -> Any:
         return copy.deepcopy(self._made_real(), memo)
 
+    @abc.abstractmethod
     def _made_real(self) -> Any:
-        raise NotImplementedError
+        """A list or dict of its own with the same items, which it stands for from now on."""
 
 
-class SharedList(_StandIn, Sequence[Any]):
+class SharedList(_Proxy, Sequence[Any]):
     def __len__(self) -> int:
         return self._length if self._real is None else len(self._real)
 
@@ -138,7 +140,7 @@ class SharedList(_StandIn, Sequence[Any]):
         return self._real
 
 
-class SharedDict(_StandIn, Mapping[Any, Any]):
+class SharedDict(_Proxy, Mapping[Any, Any]):
     """Its keys are strings or integers, and are found by their sorted hashes."""
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -208,9 +210,9 @@ def _on_the_real_one(operation: Callable[..., Any], is_reflected: bool = False) 
 
 
 for _name in ("add", "mul", "or", "eq", "lt", "le", "gt", "ge", "iadd", "imul", "ior", "delitem"):
-    setattr(_StandIn, f"__{_name}__", _on_the_real_one(getattr(operator, f"__{_name}__")))
+    setattr(_Proxy, f"__{_name}__", _on_the_real_one(getattr(operator, f"__{_name}__")))
 for _name in ("add", "mul", "or"):
-    setattr(_StandIn, f"__r{_name}__", _on_the_real_one(getattr(operator, f"__{_name}__"), True))
+    setattr(_Proxy, f"__r{_name}__", _on_the_real_one(getattr(operator, f"__{_name}__"), True))
 
 
 def _hash(key: Any) -> int:
@@ -219,7 +221,7 @@ def _hash(key: Any) -> int:
 
 
 def shared_containers(reach: Reach) -> dict[int, Any]:
-    """Stand-ins for the largest containers that the code reaches, by the ids of these."""
+    """Proxies for the largest containers that the code reaches, by the ids of these."""
     found: dict[int, tuple[float, Any, Sequence[Any], Estimate]] = {}
     covered: set[int] = set()
     for visit in reach.visits:
@@ -243,7 +245,7 @@ def shared_containers(reach: Reach) -> dict[int, Any]:
 
 
 def _pickles_itself(holder: Any) -> bool:
-    """Such code may hand the container to C, which takes no stand-in."""
+    """Such code may hand the container to C, which takes no proxy."""
     bases = [base for base in type(holder).__mro__ if base.__module__ not in _STANDARD_HOLDERS]
     return any(name in vars(base) for base in bases for name in _PICKLING)
 
@@ -251,7 +253,7 @@ def _pickles_itself(holder: Any) -> bool:
 _STANDARD_HOLDERS = ("builtins", "collections", "functools", "types")
 
 
-def _stand_in(value: Any, items: Sequence[Any], guess: Estimate) -> _StandIn | None:
+def _stand_in(value: Any, items: Sequence[Any], guess: Estimate) -> _Proxy | None:
     is_mapping = type(value) in _MAPPINGS
     if is_mapping and not all(issubclass(k, (str, int, np.integer)) for k in set(map(type, value))):
         return None

@@ -8,8 +8,8 @@ import dataclasses
 import json
 import operator
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 from tfmpload.batchers.packer import PackedPlan, PackProgress
 from tfmpload.batchers.rows import WHOLE
@@ -38,6 +38,7 @@ from tfmpload.plans.streams.config import (
     known,
 )
 from tfmpload.plans.streams.part import MOST_STATE_CHARACTERS
+from tfmpload.plans.streams.plan import StreamPlan
 from tfmpload.plans.streams.replica import Carried
 from tfmpload.plans.streams.stream import Stream
 from tfmpload.sources.content import content_digest
@@ -47,7 +48,9 @@ _MOST_NUMBER = 2**60
 
 
 class StreamCodec:
-    """For the places of a `StreamPlan` or a `PackedPlan`."""
+    """For the places of a `StreamPlan`."""
+
+    _IS_PACKED = False
 
     def __init__(self, config: StreamConfig, *, adopts_seed: bool) -> None:
         self._adopts_seed, self._config = adopts_seed, config
@@ -66,11 +69,8 @@ class StreamCodec:
                 "data_ids needs a sized source, without Mix or Pack. To see which items come, "
                 "return tfmpload.sample_info().index from load()."
             )
-        plan: Any = place.plan
-        position, config, packed = place.position, plan.config, None
-        progress = position.inner
-        if isinstance(plan, PackedPlan):
-            plan, progress, packed = plan.bundles, progress.bundle.inner, _packed_text(progress)
+        config, position = cast(Any, place.plan).config, place.position
+        plan, progress, packed = self._items_at(place)
         places, states = plan.places(progress), list[str]()
         sources = []
         for source, lanes in zip(config.sources, places.sources, strict=True):
@@ -87,7 +87,7 @@ class StreamCodec:
             "samples": progress.samples,
             "skip": progress.skip,
             "bad_samples": place.bad_samples,
-            **_identity(config, packed is not None),
+            **_identity(config, self._IS_PACKED),
             "shard": [config.shard_index, config.shard_count] if config.is_endless else None,
             "weights": config.weights and list(config.weights),
             "turn": places.turn,
@@ -111,7 +111,7 @@ class StreamCodec:
             self._check(each, plan)
         _check_hosts(statuses, plan.config)
         try:
-            return _place(plan, statuses)
+            return self._place(plan, statuses)
         except (
             TypeError,
             ValueError,
@@ -134,13 +134,41 @@ class StreamCodec:
         ]
 
     def _check(self, status: Status, plan: Any) -> None:
-        check_identity(status, _identity(plan.config, isinstance(plan, PackedPlan)))
+        check_identity(status, _identity(plan.config, self._IS_PACKED))
         sources = field_of(status, "sources")
         if not isinstance(sources, list) or not all(isinstance(s, Mapping) for s in sources):
             raise damaged("sources", sources, "a list of dicts")
         check_identity({"sources": len(sources)}, {"sources": len(plan.config.sources)})
         for saved, source in zip(sources, plan.config.sources, strict=True):
             check_identity(saved, self._sources[id(source)][0])
+
+    def _items_at(self, place: Place) -> tuple[StreamPlan, Progress, str | None]:
+        """The plan of the items, the place in it, and the status's `packed`."""
+        return cast(StreamPlan, place.plan), place.position.inner, None
+
+    def _place(self, plan: Any, statuses: list[Status]) -> Place:
+        (_, position, bad_samples), _ = _restored(plan, statuses, lambda _: {})
+        if plan.steps is not None:  # The batch size may have changed.
+            batch_idx = plan.steps - plan.remaining(position)
+            position = plan.begin(position.step, position.epoch, batch_idx, position.inner)
+        return Place(plan, position, bad_samples)
+
+
+class PackCodec(StreamCodec):
+    """For the places of a `PackedPlan`: that of a bundle, and the tokens used from there on."""
+
+    _IS_PACKED = True
+
+    def _items_at(self, place: Place) -> tuple[StreamPlan, Progress, str | None]:
+        inner = place.position.inner
+        return cast(PackedPlan, place.plan).bundles, inner.bundle.inner, _packed_text(inner)
+
+    def _place(self, plan: Any, statuses: list[Status]) -> Place:
+        (_, at, bad_samples), used = _restored(
+            plan.bundles, statuses, lambda sources: _own_used(sources, statuses)
+        )
+        position = plan.begin(at.step, at.epoch, at.batch_idx, PackProgress(at, used.copy))
+        return Place(plan, position, bad_samples)
 
 
 def _identity(config: StreamConfig, is_packed: bool) -> Status:
@@ -194,8 +222,11 @@ def _check_hosts(statuses: list[Status], config: StreamConfig) -> None:
         )
 
 
-def _place(plan: Any, statuses: list[Status]) -> Place:
-    config: StreamConfig = plan.config
+def _restored(
+    plan: StreamPlan, statuses: list[Status], used: Callable[[tuple[Lanes, ...]], dict[int, int]]
+) -> tuple[Place, dict[int, int]]:
+    """The place among the items, and what `used` says of the tokens of those that follow it."""
+    config = plan.config
     shard = [config.shard_index, config.shard_count] if config.is_endless else None
     own = next((each for each in statuses if field_of(each, "shard") == shard), None)
     status, sources = own or statuses[0], _own_lanes(config, statuses)
@@ -204,20 +235,14 @@ def _place(plan: Any, statuses: list[Status]) -> Place:
     epoch, batch_idx = count_in(status, "epoch", 0, MOST_EPOCHS), count_in(status, "batch_idx")
     _check_epochs(config, sources, epoch)
     skip = count_in(status, "skip", 0, epoch * _MOST_NUMBER if config.carries_on else 0)
-    used = _own_used(sources, statuses) if isinstance(plan, PackedPlan) else {}
-    done = frozenset(key for key, count in used.items() if count == WHOLE)
+    tokens = used(sources)
+    done = frozenset(key for key, count in tokens.items() if count == WHOLE)
     progress = Progress(known(places), count_in(status, "samples"), skip, done)
-    items = plan.bundles if isinstance(plan, PackedPlan) else plan
     step, bad_samples = count_in(status, "step"), count_in(status, "bad_samples") if own else 0
-    if items.steps is not None and items is plan:  # The batch size may have changed.
-        batch_idx = items.steps - items.remaining(items.begin(step, epoch, 0, progress))
-    position = items.begin(step, epoch, batch_idx, progress)
-    if not items.left(progress):
-        position, bad_samples = items.next_epoch(position), 0
-    if items is not plan:
-        inner = PackProgress(position, used.copy)
-        position = plan.begin(step, position.epoch, position.batch_idx, inner)
-    return Place(plan, position, bad_samples)
+    position = plan.begin(step, epoch, batch_idx, progress)
+    if not plan.left(progress):
+        position, bad_samples = plan.next_epoch(position), 0
+    return Place(plan, position, bad_samples), tokens
 
 
 def _check_epochs(config: StreamConfig, sources: tuple[Lanes, ...], epoch: int) -> None:

@@ -74,7 +74,7 @@ class _Node:
 class _Handle:
     actor: Any
     node: _Node
-    ledger: InFlight
+    in_flight: InFlight
     pid: int | None = None
     private_bytes: int = 0
     cache_stats: CacheStats = field(default_factory=CacheStats)  # Of the message under way.
@@ -122,7 +122,7 @@ class RayBackend(Backend):
     def send(self, worker: int, message: Message) -> None:
         self._check_connection()
         handle = self._handles[worker]
-        deadline = handle.ledger.note_sent(message, monotonic())
+        deadline = handle.in_flight.note_sent(message, monotonic())
         for task in message.tasks:
             is_first = task is message.tasks[0] and not message.queued
             reply = handle.actor.run.remote(pickle.dumps(task, 5), deadline, is_first)
@@ -151,7 +151,9 @@ class RayBackend(Backend):
 
     def activities(self, worker: int) -> list[Activity]:
         handle = self._handles[worker]
-        return handle.last_words[0] if handle.last_words else handle.ledger.activities(monotonic())
+        return (
+            handle.last_words[0] if handle.last_words else handle.in_flight.activities(monotonic())
+        )
 
     def stack(self, worker: int) -> str:
         words = self._handles[worker].last_words
@@ -214,7 +216,7 @@ class RayBackend(Backend):
         if (error := done.exception()) is not None:
             return [self._death(worker, error)]
         reply = done.result()
-        handle.ledger.compare_clocks(reply.clock, at)
+        handle.in_flight.compare_clocks(reply.clock, at)
         events: list[Event] = [Reported(worker, reply.reports)] if reply.reports else []
         if task is None:
             if reply.traceback is None:
@@ -226,7 +228,7 @@ class RayBackend(Backend):
         results = [(task, count, self._landing.open(each)) for count, each in reply.results]
         events.append(Progressed(worker, results))
         handle.cache_stats.add(reply.cache_stats)
-        if (seconds := handle.ledger.note_answer(task, reply.seconds)) is not None:
+        if (seconds := handle.in_flight.note_answer(task, reply.seconds)) is not None:
             cache_stats, handle.cache_stats = handle.cache_stats, CacheStats()
             events.append(Finished(worker, task, seconds, reply.has_tensorflow, cache_stats))
         return events
@@ -254,7 +256,10 @@ class RayBackend(Backend):
         now = monotonic()
         for handle in self._handles.values():
             node = handle.node
-            if node.next_report <= now and handle.ledger.longest_wait(now) > _WATCH_AFTER_SECONDS:
+            if (
+                node.next_report <= now
+                and handle.in_flight.longest_wait(now) > _WATCH_AFTER_SECONDS
+            ):
                 node.next_report = math.inf
                 self._follow(node.lookout.reports.remote(), partial(self._hear_lookout, node))
 
@@ -265,7 +270,7 @@ class RayBackend(Backend):
         node.next_report = at + _WATCH_EVERY_SECONDS
         for worker, report in done.result().items():
             if worker in self._handles:
-                self._handles[worker].ledger.report = report
+                self._handles[worker].in_flight.report = report
         return []
 
     def _abandon(self, node: _Node) -> None:

@@ -17,9 +17,8 @@ from tfmpload.samples.items import DRAW, NONE, NUMBER, Item, Items
 
 _PARTS_AT_ONCE = 4096
 
-ReadOffset = tuple[
-    int, int, "SeekPoint | None"
-]  # A part's place in the epoch's order, and an item's number.
+# A part's place in the epoch's order, an item's number in it, and the nearest point to seek to.
+ReadOffset = tuple[int, int, "SeekPoint | None"]
 
 
 class LaneParts(NamedTuple):
@@ -59,7 +58,7 @@ class LaneParts(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Items that follow each other in one part and share a mark; or else one failure."""
+    """Items that follow each other in one part and share a seek point; or else one failure."""
 
     head: Item
     offset: ReadOffset  # Of the first.
@@ -111,7 +110,7 @@ class Block(NamedTuple):
     stored: list[Stored]  # Those of its items that lie in the slot.
     offset: ReadOffset  # Where the lane goes on.
     largest: int
-    has_caught_up: bool  # False while it still reads a part again, up to the spot.
+    has_caught_up: bool  # False while it still reads a part again, up to the offset.
     carried: Carried  # For the next epoch, once the lane has been read.
 
 

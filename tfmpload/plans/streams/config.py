@@ -26,7 +26,7 @@ class Share(NamedTuple):
     """A lane's items in the window under way. They leave it in the order of their keys."""
 
     size: int
-    last: tuple[int, int]  # The last one's spot, without its mark.
+    last: tuple[int, int]  # The last one's offset, without its seek point.
     next_key: int  # Those with a smaller key have left.
 
 

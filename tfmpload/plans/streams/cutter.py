@@ -12,7 +12,7 @@ from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.failure import BadSample, Failure
 from tfmpload.executor.inline import run_here
-from tfmpload.plans.history import At
+from tfmpload.plans.plan import At
 from tfmpload.plans.streams.config import BLANK, LanePlace, Progress, StreamConfig, keys_of
 from tfmpload.plans.streams.feed import Backlog, Feed, ItemRun
 from tfmpload.plans.streams.mixing import feed_of
@@ -180,9 +180,6 @@ class Cutter:
             )
         return BadSample.of((plan.seed, epoch, item[DRAW], index), error, item[DATA])
 
-
-if TYPE_CHECKING:
-    from tfmpload.plans.streams.plan import StreamPlan
 
 MOST_AHEAD = 1024
 

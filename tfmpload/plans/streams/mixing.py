@@ -21,11 +21,11 @@ from tfmpload.plans.streams.feed import (
     Feed,
     ItemRun,
     LaneHistory,
+    StreamFeed,
 )
 from tfmpload.plans.streams.reader import PartReader
 from tfmpload.plans.streams.shares import MOST_TURNS, Shares
 from tfmpload.plans.streams.stream import Stream
-from tfmpload.plans.streams.windows import StreamFeed
 from tfmpload.samples.hashing import Indices, derive_key
 from tfmpload.samples.items import DRAW, EPOCH, LANE, NONE, NUMBER, PART, SOURCE, Items
 

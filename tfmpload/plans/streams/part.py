@@ -45,7 +45,7 @@ SeekPoint = tuple[int, "str | None", int]
 
 
 class OpenPart:
-    """Gives the items from number `wanted` on. `mark` is the latest one before that, if any.
+    """Gives the items from number `wanted` on. `seek_point` is the latest before that, if any.
 
     The generators are seeded once, and then carried from block to block. So `read` draws as if
     nothing ran in between.
@@ -213,7 +213,7 @@ class OpenPart:
         return draws.own_draws(), draws.has_several_threads() or self._generators.states()
 
     def _before_item(self) -> list[Any] | None:
-        """Ends a mark that has all its items. Returns the states for a new one, if it is due."""
+        """Ends a seek point that has all its items. Returns the states for a new one, if due."""
         if self._marking is not None and len(self._marking[-1]) == _CHECKED_AFTER_A_SEEK:
             (number, states, digest, items), self._marking = self._marking, None
             is_telling = len({digest_of([each]) for each in items}) > len(items) // 4
@@ -253,5 +253,5 @@ def _can_seek(value: Any) -> bool:
 
 
 def _after(number: int) -> int:
-    """Where the next mark is. Statuses store digests of these items, so it may never change."""
+    """Where the next seek point is. Statuses hold digests of these items: never change it."""
     return number + min(max(number // 32, _CHECKED_AFTER_A_SEEK), _MOST_BETWEEN_MARKS)

@@ -8,8 +8,7 @@ from typing import Any
 
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.failure import ErrorPolicy
-from tfmpload.plans.history import At, HistoryPlan
-from tfmpload.plans.plan import Identity, Plan, Span, rows_of_shard
+from tfmpload.plans.plan import At, HistoryPlan, Identity, Plan, Span, rows_of_shard
 from tfmpload.plans.streams.config import (
     BLANK,
     LanePlace,

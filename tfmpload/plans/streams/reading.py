@@ -5,22 +5,28 @@ A lane is every so-manyth part of one epoch's order. Each step of it gives an it
 
 from __future__ import annotations
 
+import collections
+import io
 import os
+import pickle
 import time
-from collections.abc import Iterator
+import types
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from tfmpload.executor.failure import Failure, end_forked_child, pause_before_retry
 from tfmpload.executor.protocol import ALL_ROWS, MESSAGE_SECONDS, Task, WorkerContext
 from tfmpload.plans.streams.block import Block, Read, ReadOffset, Segment, Stored
 from tfmpload.plans.streams.comparing import Likeness
-from tfmpload.plans.streams.item_pickles import ItemPickler
 from tfmpload.plans.streams.opening import Opener, StreamCode, Unrepeatable
 from tfmpload.plans.streams.part import BEHIND, END, HOW_TO_REPEAT, NEW_BITS, OpenPart
 from tfmpload.samples.items import Item
 from tfmpload.script.notices import Notices
+from tfmpload.script.walk import Reach, is_importable
 
 LARGE_BYTES = 1 << 15  # An item of this size goes through shared memory.
 
@@ -46,7 +52,7 @@ class OpenLanes:
             reader = _OpenLane(request, self)
         result = reader.read(task, context)
         if request.route.is_trial and not reader.has_read_a_copy:
-            # It may have moved a file or a list that they read, so they go back to their marks.
+            # It may have moved a file or a list that they read, so they seek their place again.
             self._close(source, request.lane)
         if reader.offset[0] < request.route.parts:
             self._open[request.lane] = reader
@@ -232,3 +238,52 @@ class _Writer:
         self._is_slot_full = end + self.largest > len(memory)
         self.stored.append(Stored(self._request.address, start, end))
         return self.stored[-1]
+
+
+_by_name = weakref.WeakValueDictionary[str, Any]()
+
+
+def names_of_code(job: str, parts: Mapping[str, Any]) -> dict[int, str]:
+    """Names the classes and functions that pickle can't find, and returns the names by their ids.
+
+    `job` keeps several jobs of one process apart.
+    """
+    names, uses = dict[int, str](), collections.Counter[str]()
+    for value, _, _ in Reach(parts).visits:
+        if issubclass(type(value), (type, types.FunctionType)) and not is_importable(value):
+            uses[value.__qualname__] += 1
+            names[id(value)] = name = f"{job} {value.__qualname__} {uses[value.__qualname__]}"
+            _by_name[name] = value
+    return names
+
+
+class ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """For one thread."""
+
+    def __init__(self, names: dict[int, str]) -> None:
+        self._names, self._file = names, io.BytesIO()
+        self._is_needed = False
+        super().__init__(self._file, 5)
+
+    def dumps(self, item: Any) -> bytes:
+        if not self._is_needed:
+            try:
+                return pickle.dumps(item, 5)
+            except (pickle.PicklingError, AttributeError):
+                self._is_needed = True
+        self._file.seek(0)
+        self._file.truncate()
+        try:
+            self.dump(item)
+        finally:
+            self.clear_memo()
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if (name := self._names.get(id(value))) is not None and _by_name.get(name) is value:
+            return _named, (name,)
+        return super().reducer_override(value)
+
+
+def _named(name: str) -> Any:
+    return _by_name[name]
