@@ -33,7 +33,7 @@ class SizedPlan(Plan):
         self.has_only_full_batches, self.is_sharded = order.drop_remainder, order.shard_count > 1
         self.is_endless = self.length == ENDLESS
         self._stride = order.global_batch_size
-        self.epoch_length = self._sampler.epoch_length(self.length, self._stride)
+        self.epoch_length: int = self._sampler.epoch_length(self.length, self._stride)
         self.steps = self._steps_for(self.epoch_length)
         self._epoch_orders: dict[int, EpochOrder] = {}
         self._ahead = _Ahead()

@@ -88,16 +88,16 @@ class Contents:
 
     def pickled(self, job: Shippable) -> Payload:
         """Raises a TypeError that names the part that can't be pickled."""
-        stand_ins = {**self._shared, **self._links}
+        proxies = {**self._shared, **self._links}
         try:
-            return pickling.pack(job, "The loading code", stand_ins, self.modules)
+            return pickling.pack(job, "The loading code", proxies, self.modules)
         except TypeError:
             for handle in self._opened_on_first_use():
                 self.handles.add(id(handle))
-                stand_ins[id(handle)] = Deferred(type(None))
+                proxies[id(handle)] = Deferred(type(None))
         for name, part in job.parts.items():
-            pickling.pack(part, name, stand_ins)
-        return pickling.pack(job, "The loading code", stand_ins, self.modules)
+            pickling.pack(part, name, proxies)
+        return pickling.pack(job, "The loading code", proxies, self.modules)
 
     def _opened_on_first_use(self) -> list[Any]:
         """What the script has opened by reading an item itself. Each worker will do the same."""
@@ -148,14 +148,14 @@ class Contents:
     def _packed(
         self, value: Any, *, is_home: bool = True, with_new_locks: bool = False
     ) -> Payload | None:
-        stand_ins = {**(self._locks if with_new_locks else {}), **self._shared, **self._links}
+        proxies = {**(self._locks if with_new_locks else {}), **self._shared, **self._links}
         if is_home and id(value) in self._links:
-            del stand_ins[id(value)]
+            del proxies[id(value)]
             value = self._shared.get(
                 id(value), self._locks.get(id(value), value) if with_new_locks else value
             )
         try:
-            return pickling.pack(value, "", stand_ins, self.modules)
+            return pickling.pack(value, "", proxies, self.modules)
         except TypeError:
             return None
 

@@ -36,17 +36,17 @@ _COMPARED_BYTES = 4 << 20
 def pack(
     value: Any,
     what: str,
-    stand_ins: Mapping[int, Any] | None = None,
+    proxies: Mapping[int, Any] | None = None,
     modules: set[str] | None = None,
 ) -> Payload:
     """Raises a TypeError that calls the value `what`, if it can't be pickled.
 
-    `stand_ins` go in the place of the objects that have those ids. With any, open it by `unpack`.
+    `proxies` go in the place of the objects that have those ids. With any, open it by `unpack`.
     The modules that the pickle refers to are added to `modules`.
     """
 
     def pickler(*arguments: Any, **options: Any) -> Pickler:
-        kind = functools.partial(_SwappingPickler, stand_ins) if stand_ins else Pickler
+        kind = functools.partial(_SwappingPickler, proxies) if proxies else Pickler
         made: Pickler = kind(*arguments, **options)
         made.modules = modules
         return made
@@ -122,7 +122,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (h5py := sys.modules.get("h5py")) and isinstance(value, (h5py.Dataset, h5py.Group)):
             return reduce_hdf5(value)
         if pydataset.is_keras_base(value):
-            return pydataset.stand_in, ()
+            return pydataset.proxy, ()
         if is_image_iterator(value):
             return pydataset.reduce_image_iterator(value)
         if value is getattr(sys.modules.get("absl.flags"), "FLAGS", self):
@@ -142,23 +142,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _SwappingPickler(Pickler):
-    def __init__(self, stand_ins: Mapping[int, Any], *arguments: Any, **options: Any) -> None:
-        self._stand_ins = stand_ins
+    def __init__(self, proxies: Mapping[int, Any], *arguments: Any, **options: Any) -> None:
+        self._proxies = proxies
         super().__init__(*arguments, **options)
 
     def persistent_id(self, value: Any) -> Any:
-        return self._stand_ins.get(id(value))
+        return self._proxies.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
         # A closure or lambda from a module that the worker imports keeps that module's globals.
-        if type(value) is types.FunctionType and id(value.__globals__) in self._stand_ins:
+        if type(value) is types.FunctionType and id(value.__globals__) in self._proxies:
             self.globals_ref[id(value.__globals__)] = value.__globals__
         return super().reducer_override(value)
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, stand_in: Any) -> Any:
-        return stand_in
+    def persistent_load(self, proxy: Any) -> Any:
+        return proxy
 
 
 def _with_plain_annotations(function: Any) -> Any:

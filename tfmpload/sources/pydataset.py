@@ -59,7 +59,7 @@ def is_sequence(source: Any) -> bool:
     return any(map(is_keras_base, type(source).__mro__))
 
 
-def stand_in() -> type:
+def proxy() -> type:
     return PyDataset
 
 

@@ -237,11 +237,11 @@ def shared_containers(reach: Reach) -> dict[int, Any]:
             keys = sys.getsizeof(next(iter(value))) * len(value) if kind in _MAPPINGS else 0
             nbytes = guess.item_bytes * len(value) + keys + sys.getsizeof(value)
             found[id(value)] = nbytes, value, items, guess
-    left, stand_ins = sum(each[0] for each in found.values()), {}
+    left, proxies = sum(each[0] for each in found.values()), {}
     for nbytes, value, items, guess in sorted(found.values(), key=lambda each: -each[0]):
-        if left > _PRIVATE_BYTES and (stand_in := _stand_in(value, items, guess)) is not None:
-            stand_ins[id(value)], left = stand_in, left - nbytes
-    return stand_ins
+        if left > _PRIVATE_BYTES and (proxy := _proxy(value, items, guess)) is not None:
+            proxies[id(value)], left = proxy, left - nbytes
+    return proxies
 
 
 def _pickles_itself(holder: Any) -> bool:
@@ -253,7 +253,7 @@ def _pickles_itself(holder: Any) -> bool:
 _STANDARD_HOLDERS = ("builtins", "collections", "functools", "types")
 
 
-def _stand_in(value: Any, items: Sequence[Any], guess: Estimate) -> _Proxy | None:
+def _proxy(value: Any, items: Sequence[Any], guess: Estimate) -> _Proxy | None:
     is_mapping = type(value) in _MAPPINGS
     if is_mapping and not all(issubclass(k, (str, int, np.integer)) for k in set(map(type, value))):
         return None
