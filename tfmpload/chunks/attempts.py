@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfmpload.chunks.request import BatchRows, Request
 from tfmpload.errors import WorkerError
-from tfmpload.executor.failure import ErrorPolicy, Failure, end_forked_child, pause_before_retry
+from tfmpload.executor.failure import (
+    ErrorPolicy,
+    Failure,
+    end_forked_child,
+    own_pid,
+    pause_before_retry,
+)
 from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.samples.arrays import Array, Unfit
@@ -47,7 +52,7 @@ class Attempts(NamedTuple):
 
         The loop runs for every sample, so it looks up nothing that a local variable can hold.
         """
-        source, load, modules, getpid = self.source, self.load, sys.modules, os.getpid
+        source, load, modules = self.source, self.load, sys.modules
         request, begin, task_id, pid = task.body, context.begin, task.id, context.pid
         generators, draws = self.generators, draws_for(request.seed, "sample", request.params)
         rows = generators.entering(draws, part.draw_offset, part.rows, part.indices, request.epoch)
@@ -65,7 +70,7 @@ class Attempts(NamedTuple):
                     outcome = row, None, self._unread(index, error, context)
                 else:
                     outcome = row, item, _failure(error, context, item)
-            if getpid() != pid:
+            if own_pid[0] != pid:
                 end_forked_child()
             if not is_final and tries_again:
                 own = part._replace(rows=[row], indices=[index])
@@ -91,7 +96,7 @@ class Attempts(NamedTuple):
                 batch = unfit
             except BaseException as error:
                 batch = _failure(error, context)
-            if os.getpid() != context.pid:
+            if own_pid[0] != context.pid:
                 end_forked_child()
             return row, None, batch
 

@@ -21,6 +21,7 @@ from tfmpload.errors import (
     without_secrets,
 )
 from tfmpload.executor.protocol import WorkerContext
+from tfmpload.system import effects
 
 _ITEM_BYTES = 1 << 20
 
@@ -100,6 +101,11 @@ class _ShortRepr(reprlib.Repr):
 
 def short_repr(value: Any) -> str:
     return " ".join(line.strip() for line in _ShortRepr().repr(value).splitlines())
+
+
+# This process's id. A fork keeps it current, which spares each sample a system call.
+own_pid = [os.getpid()]
+effects.at_fork(after_in_child=lambda: own_pid.__setitem__(0, os.getpid()))
 
 
 def end_forked_child(error: BaseException | None = None) -> NoReturn:

@@ -121,19 +121,26 @@ class Draws:
 
         An index that is an `items.Item` brings its own number.
         """
-        thread, process, seed = vars(_thread), _process, self.seed
+        thread, process, modules = vars(_thread), _process, sys.modules
+        (memory, install, _), key = global_twister(), self._numpy_key
         for row, index in zip(rows, indices, strict=True):
             number = index[DRAW] if type(index) is tuple else first + row
             thread["sample"] = process.only_sample = (self, number, index, epoch, owner, [])
-            if seeds:
-                seed(number, owner)
+            if seeds:  # As `seed` does, which would cost each sample a call.
+                fill_state(memory, key, number)
+                install()
+                if process.seeds_python or owner.seeders or "torch" in modules or _NUMBA in modules:
+                    self._seed_others(number, owner)
             yield row, index
 
     def seed(self, number: int, owner: Owner) -> None:
         """The global generators, and those that the owner looks after."""
-        twister = global_twister()
-        fill_state(twister.memory, self._numpy_key, number)
-        twister.install()
+        memory, install, _ = global_twister()
+        fill_state(memory, self._numpy_key, number)
+        install()
+        self._seed_others(number, owner)
+
+    def _seed_others(self, number: int, owner: Owner) -> None:
         if _process.seeds_python:
             self.seed_python(number)
         if "torch" in sys.modules:
