@@ -177,3 +177,20 @@ def test_buckets_train_without_a_retrace_for_each_shape(make_dataset):
     assert losses[1] < losses[0]
     assert None in traced
     assert len(traced) <= 4
+
+
+def scene(item):
+    """The image is too large for a batch to count as small, and the boxes change its size."""
+    side = 90 + item % 3 * (item > 40)
+    image = np.full((side, 100, 3), item, np.float32)
+    return {"image": image, "boxes": np.full((item * 7 % 11, 4), item, np.float32), "id": item}
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_batches_that_are_padded_in_place_keep_nothing_of_earlier_ones(make_loader, num_workers):
+    pad = Pad({"boxes": -1})
+    loader = make_loader(range(240), scene, batch_size=8, collate=pad, num_workers=num_workers)
+    for step, batch in enumerate(loader):
+        expected = pad([scene(item) for item in range(8 * step, 8 * step + 8)])
+        assert all(np.array_equal(batch[key], expected[key]) for key in expected), step
+    assert step == 29

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tfmpload.samples.arrays import (
     Unfit,
     as_floats,
     collated,
+    is_plain_number,
     origin_of,
     to_array,
 )
@@ -26,6 +28,8 @@ Shape = tuple[int, ...]
 
 _SCALARS = {int, float, bool, str, bytes}
 _LEAVES = {np.ndarray, *_SCALARS}
+_COMMON = {*_LEAVES, list, tuple, dict}
+_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 _CHANNELS = (1, 3, 4)
 
 
@@ -54,11 +58,11 @@ def split(samples: Sequence[Any], settings: list[LeafOption]) -> tuple[Spec, lis
     try:
         spec = flatten(samples[0])[0]
         leaves = list(_leaves(spec.tree, "", samples, settings))
-        columns = [_arrays(name, values) for name, values, _ in leaves]
+        columns = [_arrays(name, values, kinds) for name, values, kinds, _ in leaves]
     except ValueError:
         _find_misfit(samples)
         raise
-    return spec, [_part(*leaf, column) for leaf, column in zip(leaves, columns, strict=True)]
+    return spec, [_column(*leaf, arrays) for leaf, arrays in zip(leaves, columns, strict=True)]
 
 
 def stacked(part: LeafColumn) -> Array:
@@ -72,7 +76,7 @@ def is_picture(part: LeafColumn, parts: list[LeafColumn]) -> bool:
     """Whether it is an image, or a mask of the same height and width as one."""
     return len(part.shapes[0]) > 1 and any(
         _are_images(other.shapes)
-        and all(a[:2] == b[:2] for a, b in zip(part.shapes, other.shapes, strict=True))
+        and (other is part or [s[:2] for s in part.shapes] == [s[:2] for s in other.shapes])
         for other in parts
     )
 
@@ -95,7 +99,8 @@ def unfit(place: int, text: str) -> Unfit:
 
 
 def _are_images(shapes: list[Shape]) -> bool:
-    return len(shapes[0]) == 3 and {shape[2] for shape in shapes} in [{n} for n in _CHANNELS]
+    is_first = len(shapes[0]) == 3 and shapes[0][2] in _CHANNELS
+    return is_first and len({shape[2] for shape in shapes}) == 1
 
 
 def _find_misfit(samples: Sequence[Any]) -> None:
@@ -119,14 +124,15 @@ def _nesting(node: Node) -> Node:
 
 def _leaves(
     node: Node, name: str, values: Sequence[Any], settings: list[LeafOption]
-) -> Iterator[tuple[str, Sequence[Any], list[Any]]]:
-    if not (kinds := set(map(type, values))) <= {*_LEAVES, list, tuple, dict}:
+) -> Iterator[tuple[str, Sequence[Any], set[type], list[Any]]]:
+    """For each leaf its name, its values, their types, and what the settings say of it."""
+    if not (kinds := set(map(type, values))) <= _COMMON:
         values = [plain(value, name) for value in values]
         kinds = set(map(type, values))
     if not _are_nested_like(node, values, kinds):
         raise Unfit("is not nested like the others.")
     if isinstance(node, Leaf):
-        yield name or "the sample", values, [setting.given for setting in settings]
+        yield name or "the sample", values, kinds, [setting.given for setting in settings]
         return
     spread = [_spread(setting, node, name) for setting in settings]
     for key, child, *given in zip(node.keys, node.children, *spread, strict=True):
@@ -141,8 +147,7 @@ def _are_nested_like(node: Node, values: Sequence[Any], kinds: set[type]) -> boo
     if kinds == {node.kind} and node.kind is not dict:
         return set(map(len, values)) == {len(node.keys)}
     if kinds == {node.kind}:
-        keys = set(node.keys)
-        return all(value.keys() == keys for value in values)
+        return {*map(len, values)} == {len(node.keys)} == {len(set().union(*values))}
     branches = (None if is_leaf(value) else branch_of(value) for value in values)
     return all(branch and branch[:2] == (node.kind, node.keys) for branch in branches)
 
@@ -163,26 +168,28 @@ def _spread(setting: LeafOption, node: Branch, name: str) -> list[Any]:
     )
 
 
-def _arrays(name: str, values: Sequence[Any]) -> Any:
-    kinds = set(map(type, values))
+def _arrays(name: str, values: Sequence[Any], kinds: set[type]) -> Any:
     if (len(kinds) == 1 and kinds <= _SCALARS) or kinds == {int, float}:  # Labels: all at once.
         return to_array(values, name)
+    if kinds == {np.ndarray} and all(map(is_plain_number, {*map(_DTYPE, values)})):
+        return list(values)
     return [to_array(value, name) for value in values]
 
 
-def _part(name: str, values: Sequence[Any], settings: list[Any], arrays: Any) -> LeafColumn:
+def _column(
+    name: str, values: Sequence[Any], kinds: set[type], settings: list[Any], arrays: Any
+) -> LeafColumn:
     if not isinstance(arrays, list):
         return LeafColumn(name, arrays, [()] * len(arrays), origin_of(values[0], arrays), settings)
-    kinds = set(map(type, values))
+    shapes = list(map(_SHAPE, arrays))
     if kinds == {list} and not any(values):
-        origin = Inference.EMPTY
-    else:
-        if len({(a.dtype, a.ndim) for a in arrays}) > 1 or not any(a.size for a in arrays):
-            arrays = _alike(name, values, arrays)
-        origin = (
-            origin_of(next(filter(None, values)), arrays[0]) if kinds == {list} else Inference.OWN
-        )
-    return LeafColumn(name, arrays, [array.shape for array in arrays], origin, settings)
+        return LeafColumn(name, arrays, shapes, Inference.EMPTY, settings)
+    are_alike = len({*map(_DTYPE, arrays)}) == 1 == len({*map(len, shapes)})
+    if not are_alike or not any(array.size for array in arrays):
+        arrays = _alike(name, values, arrays)
+        shapes = list(map(_SHAPE, arrays))
+    origin = origin_of(next(filter(None, values)), arrays[0]) if kinds == {list} else Inference.OWN
+    return LeafColumn(name, arrays, shapes, origin, settings)
 
 
 def _alike(name: str, values: Sequence[Any], arrays: list[Array]) -> list[Array]:

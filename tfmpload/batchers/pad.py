@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import cmath
 import contextlib
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +24,7 @@ from tfmpload.batchers.columns import (
 )
 from tfmpload.samples.arrays import TEXT, Array, Inference, collated, to_array
 from tfmpload.samples.spec import branch_of
+from tfmpload.samples.writer import write_rows
 
 _REAL = (int, float, np.integer, np.floating, np.bool_)
 _COMPLEX = (complex, np.complexfloating)
@@ -53,11 +56,15 @@ class Pad(checks.Settled):
         return f"Pad(value={self.value!r}, multiple_of={self.multiple_of!r})"
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        return self.into((), samples)
+
+    def into(self, cells: Sequence[Array], samples: Sequence[Any]) -> Any:
+        """The batch. A padded array lies at the start of its leaf's flat cell, if it fits there."""
         value = LeafOption("Pad's value", self.value, 0, 0)
-        spec, parts = split(
-            samples, [value, LeafOption("Pad's multiple_of", self.multiple_of, 1, None)]
-        )
-        return spec.build([_padded(part, _multiples(part, parts)) for part in parts])
+        multiple_of = LeafOption("Pad's multiple_of", self.multiple_of, 1, None)
+        spec, parts = split(samples, [value, multiple_of])
+        pairs = zip(parts, itertools.chain(cells, itertools.repeat(None)), strict=False)
+        return spec.build([_padded(part, _multiples(part, parts), cell) for part, cell in pairs])
 
 
 def _multiples(part: LeafColumn, parts: list[LeafColumn]) -> list[int | None]:
@@ -72,11 +79,13 @@ def _multiples(part: LeafColumn, parts: list[LeafColumn]) -> list[int | None]:
                 "Give one number, or a number or None for each axis."
             )
         return list(given)
+    if axes < 2:
+        return [given] * axes
     # One batch can't show which sizes change in others, and the first one fixes the signature.
     # So an axis that is usually a length is padded even where all samples agree on it.
     is_image = is_picture(part, parts)
     varies = [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)]
-    if given and axes > 1 and varies[-1] and not (varies[0] or is_image) and shapes[0][0] % given:
+    if given and varies[-1] and not (varies[0] or is_image) and shapes[0][0] % given:
         raise ValueError(
             f"Pad can't tell whether the first axis of {part.name}, of shape {shapes[0]}, is a "
             "length to round up. Give multiple_of for each of its axes, with None for one that "
@@ -86,7 +95,7 @@ def _multiples(part: LeafColumn, parts: list[LeafColumn]) -> list[int | None]:
     return [given if varies[axis] or axis < lengths else None for axis in range(axes)]
 
 
-def _padded(part: LeafColumn, multiples: list[int | None]) -> Array:
+def _padded(part: LeafColumn, multiples: list[int | None], cell: Array | None) -> Array:
     arrays, shapes = part.arrays, part.shapes
     if part.origin is Inference.EMPTY:  # Unless there is a hint, only the value shows a dtype.
         dtype = to_array(part.settings[0], "Pad's value").dtype
@@ -98,22 +107,30 @@ def _padded(part: LeafColumn, multiples: list[int | None]) -> Array:
         if multiple is not None:
             shape.append(max(sizes) + -max(sizes) % int(multiple))
             continue
-        size, odd = vote(dict(enumerate(sizes)))
-        if odd is not None:
+        if len(set(sizes)) > 1:
+            size, odd = vote(dict(enumerate(sizes)))
+            assert odd is not None
             raise unfit(
                 odd,
                 f"has {part.name} of shape {arrays[odd].shape}; the others have {size} on axis "
                 f"{axis}.\nPad's multiple_of is None there: give it a number to pad that axis.",
             )
-        shape.append(size)
+        shape.append(sizes[0])
     if not any(multiples):
         return stacked(part)
-    batch = np.full(shape, _filling(part, arrays), arrays[0].dtype)
-    for row, (array, own) in enumerate(zip(arrays, shapes, strict=True)):
-        if len(own) == 1:
-            batch[row, : len(array)] = array
+    filling, dtype, size = _filling(part, arrays), arrays[0].dtype, math.prod(shape)
+    is_in_cell = cell is not None and cell.dtype == dtype != TEXT and size <= cell.size
+    batch = (cell[:size] if is_in_cell else np.empty(size, dtype)).reshape(shape)  # type: ignore[index]
+    if shapes.count(batch.shape[1:]) == len(shapes):
+        write_rows(batch, arrays, is_shared=is_in_cell)
+    else:
+        batch[...] = filling
+        if len({own[1:] for own in shapes} | {batch.shape[2:]}) == 1:
+            for row, array in enumerate(arrays):
+                batch[row, : len(array)] = array
         else:
-            batch[row][tuple(map(slice, own))] = array
+            for row, array in enumerate(arrays):
+                batch[row][tuple(map(slice, array.shape))] = array
     free_axes = tuple(axis + 1 for axis, multiple in enumerate(multiples) if multiple)
     return collated(batch, free_axes, part.origin)
 

@@ -38,6 +38,7 @@ class Attempts(NamedTuple):
     combine: Function | None  # For the list of a batch's samples or items.
     policy: ErrorPolicy
     generators: Generators
+    combine_into: Function | None = None  # The same, given the batch's cells to write into first.
 
     def samples(
         self,
@@ -79,11 +80,19 @@ class Attempts(NamedTuple):
             yield outcome
 
     def combined(
-        self, task: Task, context: WorkerContext, part: BatchRows, row: int, samples: Sequence[Any]
+        self,
+        task: Task,
+        context: WorkerContext,
+        part: BatchRows,
+        row: int,
+        samples: Sequence[Any],
+        cells: Sequence[Array] = (),
     ) -> Any:
         """The batch that `combine` makes, or else an `Unfit` or a `Failure`."""
         request, combine = task.body, self.combine
         assert combine is not None
+        if cells and self.combine_into is not None:
+            combine = functools.partial(self.combine_into, cells)
         number = part.draw_offset + part.batch * request.size
 
         def attempt() -> Outcome:

@@ -98,12 +98,13 @@ def _batch(
 ) -> Loaded:
     request: Request = task.body
     _, items, samples = zip(*outcomes, strict=True)
+    cells = [table[part.batch] for table in tables]
     subject: Any
     if attempts.combine is None:
         row, batch, subject = part.rows[0], samples[0], items[0]
     else:
         row, subject = ALL_ROWS - part.batch, list(items)
-        batch = attempts.combined(task, context, part, row, samples)
+        batch = attempts.combined(task, context, part, row, samples, cells)
     if isinstance(batch, Unfit):
         if batch.place is not None:
             row, subject = part.rows[batch.place], items[batch.place]
@@ -116,11 +117,11 @@ def _batch(
     spec, arrays = flat
     if _fits_cells(request, spec, arrays):
         texts = []
-        for leaf, (table, array) in enumerate(zip(tables, arrays, strict=True)):
+        for leaf, (cell, array) in enumerate(zip(cells, arrays, strict=True)):
             if array.dtype.hasobject:
                 texts.append((leaf, array.reshape(-1)))
             else:
-                write_cell(table[part.batch], array, is_shared=not context.in_caller)
+                write_cell(cell, array, is_shared=not context.in_caller)
         return Loaded((), (), texts, tuple([array.shape for array in arrays]))
     if context.in_caller:  # It may be the source's own memory, or a buffer that `load` reuses.
         arrays = [aligned_copy(array) for array in arrays]

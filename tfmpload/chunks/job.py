@@ -58,7 +58,8 @@ class BatchJob:
             if collate is not None and not is_async(options.collate):
                 collate = functools.partial(in_one_turn, collate)
         load, combine = (None, load) if options.load_batches else (load, collate)
-        self._attempts = Attempts(source, load, combine, self.policy, self.generators)
+        into = None if options.collate_is_users else getattr(options.collate, "into", None)
+        self._attempts = Attempts(source, load, combine, self.policy, self.generators, into)
         self._prepare(parts)
         self._prober = Prober(self._attempts, {name: parts.get(name) for name in _LOADING})
 

@@ -62,6 +62,7 @@ class _Guess(NamedTuple):
     spec: Spec
     sizes: tuple[int, ...]  # For each leaf: the elements of a row, or else of a batch.
     is_steady: bool
+    wastes_little: bool  # Cells of these sizes are small, or most of them would be filled.
 
 
 class Forecast:
@@ -96,7 +97,9 @@ class Forecast:
         else:
             self._peaks = [sizes, self._peaks[0]]
         cells = tuple(map(max, *self._peaks)) if self._doubt else sizes
-        self._guess = _Guess(spec, cells, not self._doubt)
+        nbytes = _nbytes(spec, cells)
+        wastes_little = nbytes <= SMALL_BYTES or 4 * _nbytes(spec, sizes) >= 3 * nbytes
+        self._guess = _Guess(spec, cells, not self._doubt, wastes_little)
 
     def observe_text(self, texts: list[Array], rows: int) -> None:
         strings = (text.flat for text in texts if text.dtype == TEXT)
@@ -118,8 +121,7 @@ class Forecast:
         if self._is_rowwise:
             cells = tuple(size * each for each in guess.sizes)
             return SlotLayout(guess.spec, cells, batches) if guess.is_steady else None
-        is_small = sum(self._cell_bytes(guess, size)) <= SMALL_BYTES
-        return SlotLayout(guess.spec, guess.sizes, batches) if guess.is_steady or is_small else None
+        return SlotLayout(guess.spec, guess.sizes, batches) if guess.wastes_little else None
 
     def most_batches(self, size: int, *, can_share: bool) -> int:
         """How many batches one chunk may hold.
@@ -141,6 +143,10 @@ class Forecast:
         rows = size if self._is_rowwise else 1
         pairs = zip(guess.sizes, guess.spec.leaves, strict=True)
         return [rows * elements * leaf.dtype.itemsize for elements, leaf in pairs]
+
+
+def _nbytes(spec: Spec, sizes: tuple[int, ...]) -> int:
+    return sum([size * leaf.dtype.itemsize for size, leaf in zip(sizes, spec.leaves, strict=True)])
 
 
 class Group(NamedTuple):

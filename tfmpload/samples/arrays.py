@@ -95,10 +95,14 @@ def is_one_array(values: list[Any]) -> bool:
     return any(all(issubclass(kind, group) for kind in kinds) for group in (_NUMBERS, _STRINGS))
 
 
+def is_plain_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative
+
+
 def to_array(value: Any, name: str, declared: np.dtype[Any] | None = None, depth: int = 0) -> Array:
     """Arrays keep their dtype. Python's numbers take the `declared` one if that loses nothing."""
-    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
-        return value
+    if type(value) in (np.ndarray, Padded) and is_plain_number(value.dtype):
+        return np.asarray(value)
     if isinstance(value, _STRINGS):
         return _text(np.array(_string(value), TEXT), name)
     if isinstance(value, (list, tuple)):

@@ -17,7 +17,7 @@ from tfmpload.samples.arrays import TEXT, Array, Padded, Unfit, collated, to_arr
 
 Makers = Mapping[type, Callable[..., Any]]  # What to make of the parts of each kind below.
 
-_COMMON = frozenset({np.ndarray, tuple, dict, list, int, float, bool, str, bytes})
+_COMMON = frozenset({np.ndarray, Padded, tuple, dict, list, int, float, bool, str, bytes})
 
 
 class RaggedBatch(NamedTuple):

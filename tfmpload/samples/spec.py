@@ -27,6 +27,7 @@ from tfmpload.samples.arrays import (
 from tfmpload.samples.composites import NUMPY_FORMS, Makers, RaggedParts, plain
 
 _SHALLOW = 4
+_LEAF_TYPES = frozenset({np.ndarray, Padded, int, float, bool, str, bytes})
 WORKERS_ONLY = "_tfmpload_workers_only"  # Marks a module that was given as "file.py:name".
 
 Shapes = tuple[Any, ...]  # One for each leaf.
@@ -144,7 +145,9 @@ def is_leaf(value: Any) -> bool:
 
 def branch_of(value: Any) -> tuple[type, tuple[Any, ...], tuple[Any, ...]] | None:
     """The kind, sorted keys and written order of a container; None for anything else."""
-    if isinstance(value, Mapping):
+    if type(value) in _LEAF_TYPES:  # Asking for a `Mapping` is slow.
+        return None
+    if isinstance(value, (dict, Mapping)):
         return dict, tuple(sorted(value, key=str)), tuple(value)
     if isinstance(value, (tuple, list)):
         kind: Any = type(value) if hasattr(value, "_fields") else tuple
@@ -176,10 +179,9 @@ def _flatten(
     value: Any, declared: Node | None, name: str, arrays: list[Array], is_batch: bool, depth: int
 ) -> Node:
     value = plain(value, name or "its value", is_batch=is_batch)
-    if isinstance(value, list):
-        is_array = is_one_array(value) if declared is None else isinstance(declared, Leaf)
-    else:
-        is_array = type(value) is np.ndarray
+    is_array = isinstance(value, list) and (
+        is_one_array(value) if declared is None else isinstance(declared, Leaf)
+    )
     branch = None if is_array else branch_of(value)
     if branch is None:
         dtype = declared.dtype if isinstance(declared, Leaf) else None

@@ -65,10 +65,18 @@ def write_leaves(arrays: list[Array], values: list[Array], row: int, *, is_share
             array[row, ...] = value
 
 
+def write_rows(target: Array, values: list[Array], *, is_shared: bool) -> None:
+    """Writes a value into each row of the target. They have its rows' shape and dtype."""
+    is_bulk = is_shared and _is_bulk(Leaf(target.dtype, target.shape[1:]))
+    write: Any = set_row if is_bulk else operator.setitem
+    for row, value in enumerate(values):
+        write(target, row, value)
+
+
 def write_cell(cell: Array, value: Array, *, is_shared: bool) -> None:
     """Writes an array of numbers, of any shape, to the start of a flat one of its dtype."""
-    target = cell[: value.size].reshape(1, *value.shape)
-    write_leaves([target], [value], 0, is_shared=is_shared)
+    if not np.may_share_memory(cell, value):  # `Pad` has put it there.
+        write_rows(cell[: value.size].reshape(1, *value.shape), [value], is_shared=is_shared)
 
 
 def _is_bulk(leaf: Leaf) -> bool:
