@@ -1,6 +1,5 @@
 """With `num_workers=None`, workers are added while that helps."""
 
-import json
 import os
 import time
 
@@ -70,21 +69,3 @@ def test_readers_that_wait_move_to_workers_that_are_added(make_loader, monkeypat
     loader, readers = make_loader(stream, batch_size=4, shuffle=True, num_workers=None), set()
     wait_until(lambda: readers.update(loader.get_batch().tolist()) or len(readers) == 4)
     assert loader.stats()["restarts"] == 0
-
-
-CLUSTER = {"worker": ["a:1", "b:1", "a:2", "a:3"], "chief": ["a:4"]}
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "cpus"),
-    [
-        ("LOCAL_WORLD_SIZE", "8", 2),
-        ("TF_CONFIG", json.dumps({"cluster": CLUSTER, "task": {"type": "worker", "index": 0}}), 4),
-        ("TF_CONFIG", "{", 16),
-    ],
-)
-def test_trainers_on_one_host_share_its_cpus(monkeypatch, name, value, cpus):
-    monkeypatch.setattr(resources, "usable_cpus", lambda: 16)
-    monkeypatch.setattr("os.cpu_count", lambda: 16)
-    monkeypatch.setenv(name, value)
-    assert resources.own_cpus() == cpus

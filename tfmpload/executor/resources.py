@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import json
 import math
 import os
 import weakref
@@ -19,7 +17,6 @@ from tfmpload.executor.environment import MALLOC_KEEPS_BYTES
 
 _DESCRIPTORS_PER_WORKER = 3
 _ROOT = Path("/")
-_LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 # Making one costs more than a reading.
 _process = functools.lru_cache(maxsize=1024)(psutil.Process)
@@ -28,14 +25,18 @@ _process = functools.lru_cache(maxsize=1024)(psutil.Process)
 def usable_cpus() -> int:
     """The CPUs that affinity and cgroup quotas leave to this process."""
     has_affinity = hasattr(os, "sched_getaffinity")
-    limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
+    cpus = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min([cpus, *cpu_quotas()])
+
+
+def cpu_quotas() -> Iterator[int]:
+    """In CPUs, for each cgroup that has one. All of its processes share it."""
     for folder in _cgroup_folders("cpu"):
         quota = _numbers(folder / "cpu.max") or (
             _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and quota[0] > 0:
-            limits.append(math.ceil(quota[0] / quota[1]))
-    return min(limits)
+            yield math.ceil(quota[0] / quota[1])
 
 
 def total_memory() -> int:
@@ -54,24 +55,6 @@ def mappable_bytes() -> float:
 def most_workers() -> int:
     """As many as take a quarter of the allowed descriptors."""
     return max(1, system.most_descriptors() // (4 * _DESCRIPTORS_PER_WORKER))
-
-
-def own_cpus() -> int:
-    """This trainer's share of the machine."""
-    cpus, trainers = usable_cpus(), local_trainers()
-    return cpus if trainers == 1 else max(1, min(cpus, (os.cpu_count() or 1) // trainers))
-
-
-def local_trainers() -> int:
-    """The trainers on this machine, as far as their launcher has told."""
-    counts = [int(text) for name in _LOCAL_COUNTS if (text := os.getenv(name, "")).isdecimal()]
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        config = json.loads(os.environ["TF_CONFIG"])
-        cluster, task = config["cluster"], config["task"]
-        host = cluster[task["type"]][task["index"]].rpartition(":")[0]
-        trainers = [*cluster.get("chief", ()), *cluster.get("worker", ())]
-        counts.append(sum(each.rpartition(":")[0] == host for each in trainers))
-    return max([1, *counts])
 
 
 def idle_seconds() -> float:

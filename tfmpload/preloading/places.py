@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tfmpload import system
-from tfmpload.executor import resources
+from tfmpload.executor import launchers, resources
 from tfmpload.preloading.record_file import RecordFile
 from tfmpload.system import effects
 
@@ -36,7 +36,7 @@ class InMemory:
 
     def __init__(self, most_bytes: int | None) -> None:
         self.name, self._maker = f"cache-{uuid.uuid4().hex}", os.getpid()
-        free = resources.available_memory() // resources.local_trainers()
+        free = resources.available_memory() // launchers.local_trainers()
         free -= sum(other._unused_bytes() for other in _in_memory)
         self._most_bytes = max(int(_MEMORY_SHARE * free), 0) if most_bytes is None else most_bytes
         self._hold(self._new_file())

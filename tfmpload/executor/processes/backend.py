@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tfmpload import system
 from tfmpload.errors import WorkerError
-from tfmpload.executor import resources
+from tfmpload.executor import launchers, resources
 from tfmpload.executor.processes.channel import BELL_BYTES
 from tfmpload.executor.processes.process import Launcher, Process
 from tfmpload.executor.protocol import (
@@ -97,7 +97,7 @@ class ProcessBackend(Backend):
         self._ids = itertools.count(1)  # The consumer rings as 0.
         self._version = _Version()
         self._most_workers, self._threads = resources.most_workers(), threads
-        self._cpus, self._trainers = resources.own_cpus(), resources.local_trainers()
+        self._cpus, self._trainers = launchers.own_cpus(), launchers.local_trainers()
         self._memory_share = resources.total_memory() // 2 // self._trainers
         self._result_bytes_per_row: deque[float] = deque(maxlen=32)
 
