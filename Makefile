@@ -30,7 +30,7 @@ lint: $(INSTALLED)-dev $(INSTALLED)-test
 	$(VENV)/bin/lint-imports --no-cache
 
 benchmark: $(INSTALLED)-torch $(INSTALLED)-benchmarks
-	$(RUN) -m benchmarks
+	$(RUN) -m benchmarks compare
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

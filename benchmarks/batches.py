@@ -89,12 +89,12 @@ def stack(samples: Sequence[tuple[np.ndarray, int]]) -> Batch:
     return np.stack(values), np.array(stamps, np.int64)
 
 
-def padded(samples: Sequence[tuple[np.ndarray, int]]) -> Batch:
-    rows, stamps = zip(*samples, strict=True)
-    values = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
+def padded(samples: Sequence[Any]) -> Any:
+    rows, stamps, *images = zip(*samples, strict=True)
+    values = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
     for place, row in enumerate(rows):
         values[place, : len(row)] = row
-    return values, np.array(stamps, np.int64)
+    return values, np.array(stamps, np.int64), *map(np.stack, images)
 
 
 _POOLS: dict[int, ThreadPoolExecutor] = {}

@@ -4,6 +4,7 @@ In place of a label, each returns the time at which it finished. That shows `tim
 samples are made, however many of them wait in a buffer.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 
@@ -48,10 +49,20 @@ def tokens(corpus: np.ndarray, index: int) -> Sample:
     return corpus[index : index + 20 + index * 7919 % 201], time.monotonic_ns()
 
 
-def python(index: int) -> Sample:
+def boxes(image: np.ndarray, corners: np.ndarray, index: int) -> tuple[np.ndarray, int, np.ndarray]:
+    """Return 1 to 40 boxes, and a ready image."""
+    return corners[index : index + 1 + index * 7919 % 40], time.monotonic_ns(), image
+
+
+def tail(index: int) -> Sample:
+    """Hash a tenth as many words as `python`, and for one sample in a hundred 50 times that."""
+    return python(index, len(_WORDS) // 10 * (1 if index % 100 else 50))
+
+
+def python(index: int, words: int = len(_WORDS)) -> Sample:
     """Hash words into token ids: about 3 ms of work that holds the GIL."""
     tokens = []
-    for word in _WORDS:
+    for word in itertools.islice(itertools.cycle(_WORDS), words):
         token = int(index)
         for character in word:
             token = (token * 31 + ord(character)) % 50_021

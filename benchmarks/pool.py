@@ -50,7 +50,7 @@ def measure(workers: int, count: int, nbytes: int, repeats: int) -> dict[str, li
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks pool", description=__doc__)
     parser.add_argument("--megabytes", type=float, default=10, help="the size of a result")
     parser.add_argument("--items", type=int, default=100, help="results in each timed map")
     parser.add_argument("--repeats", type=int, default=7, help="timed maps, taken in turns")

@@ -52,7 +52,7 @@ def _costs(workload: Workload, cluster: Cluster, seconds: float) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks ray_cost", description=__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="timed for each workload")
     seconds = parser.parse_args().seconds
     with loopback_only():

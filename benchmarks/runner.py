@@ -20,7 +20,7 @@ from benchmarks.workloads import REMOTE_CALLS, Workload
 LIMIT = "limit"
 BARE_LOOPS = "bare_loops"
 # Shown for comparison, though they are no peers.
-BARS = ("hand_tuned", "plain_slices", "ray_data", "release", BARE_LOOPS, LIMIT)
+BARS = ("hand_tuned", "plain_slices", "ray_data", BARE_LOOPS, LIMIT)
 
 
 @dataclass

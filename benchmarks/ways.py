@@ -1,4 +1,4 @@
-"""Print what each way of making a batch costs, against plain rows and against the release."""
+"""Print what each way of making a batch costs, against plain rows."""
 
 import argparse
 import dataclasses
@@ -11,7 +11,6 @@ from benchmarks.loaders import import_loader
 from benchmarks.workloads import CORES, DEFAULT_DATA, WORKLOADS
 
 _WAYS = {"tiny": ("rows", "shard", "string", "collate"), "large": ("rows", "collate", "ready")}
-_LOADERS = ("tfmpload", "release")
 
 
 def main() -> int:
@@ -22,27 +21,21 @@ def main() -> int:
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     pin_to_cores(CORES)
-    loaders = {name: import_loader(name) for name in _LOADERS}
+    loader = import_loader("tfmpload")
     for name in arguments.workloads:
         plain = WORKLOADS[name](DEFAULT_DATA)
-        trials = {
-            (way, each): runner.trial(
-                each, loader, dataclasses.replace(plain, way=way), loader.best[name]
-            )
+        trials = [
+            runner.trial(way, loader, dataclasses.replace(plain, way=way), loader.best[name])
             for way in _WAYS[name]
-            for each, loader in loaders.items()
-        }
-        results = runner.interleave(list(trials.values()), arguments.runs, arguments.seconds)
+        ]
+        results = runner.interleave(trials, arguments.runs, arguments.seconds)
         if any(result.error for result in results):
             return 1
-        rows = dict(zip(trials, results, strict=True))
-        print(f"\n{name:<10}{'samples/s':>10}  {'min - max':^19}  of rows  release  of the release")
-        for way in _WAYS[name]:
-            ours, release = (rows[way, each] for each in _LOADERS)
-            spread = f"{min(ours.rates):>8,.0f} - {max(ours.rates):<8,.0f}"
-            of_rows = ours.median / rows["rows", "tfmpload"].median
-            against = f"{release.median:>9,.0f}{ours.median / release.median:>16.2f}"
-            print(f"  {way:<8}{ours.median:>10,.0f}  {spread}{of_rows:>9.2f}{against}", flush=True)
+        print(f"\n{name:<10}{'samples/s':>10}  {'min - max':^19}  of rows")
+        for row in results:
+            spread = f"{min(row.rates):>8,.0f} - {max(row.rates):<8,.0f}"
+            of_rows = row.median / results[0].median
+            print(f"  {row.name:<8}{row.median:>10,.0f}  {spread}{of_rows:>9.2f}", flush=True)
     return 0
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Workload:
 
     The pairs come from `load(index)` or, where there is no `load`, from the rows of `columns`.
     A size of None is padded to the longest in each batch. `way` is how tfmpload makes the batches.
+    With an `image_shape`, a uint8 image follows each pair.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Workload:
     columns: tuple[np.ndarray, np.ndarray] | None = None
     size: int = 64_000
     way: str = "rows"
+    image_shape: tuple[int, ...] | None = None
 
     def __len__(self) -> int:
         return self.size
@@ -76,6 +79,17 @@ def _tokens(data: Path) -> Workload:
     return Workload("tokens", 32, (None,), np.int32, partial(loads.tokens, corpus), way="pad")
 
 
+def _boxes(data: Path) -> Workload:
+    random = np.random.default_rng(0)
+    image, corners = random.integers(256, size=_IMAGE, dtype=np.uint8), random.random((65_000, 4))
+    load: Any = partial(loads.boxes, image, corners.astype(np.float32))
+    return Workload("boxes", 32, (None, 4), np.float32, load, way="pad", image_shape=_IMAGE)
+
+
+def _tail(data: Path) -> Workload:
+    return Workload("tail", 32, (loads.TOKENS,), np.int32, loads.tail)
+
+
 def _python(data: Path) -> Workload:
     return Workload("python", 32, (loads.TOKENS,), np.int32, loads.python)
 
@@ -109,7 +123,9 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "jpeg": _jpeg,
     "tiny": _tiny,
     "tokens": _tokens,
+    "boxes": _boxes,
     "python": _python,
+    "tail": _tail,
     "remote": _remote,
     "columns": _columns,
 }

@@ -1,10 +1,13 @@
 """Whole jobs as users write them, start-up included, beside tf.data and SPDL.
 
-The job "photos" needs Debian's mate-backgrounds.
+The jobs "photos" and "short" need Debian's mate-backgrounds.
 """
 
 import argparse
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import tfmpload
 from benchmarks import report
 from benchmarks.isolation import pin_to_cores, run_isolated
 from benchmarks.jobs import photos, waiting
-from benchmarks.loaders import release
 from benchmarks.timing import per_second
 
 _LATER_EPOCHS = 3
@@ -32,6 +33,12 @@ def epoch_rates(make: Callable[..., Any], paths: list[str]) -> tuple[float, floa
             raise AssertionError("An epoch has another length than the folder.")
         times.append(time.monotonic())
     return len(paths) / (times[1] - times[0]), _LATER_EPOCHS * len(paths) / (times[-1] - times[1])
+
+
+def script_seconds(loader: str, folder: str) -> list[float]:
+    command = [sys.executable, "-m", "benchmarks.jobs.short", loader, folder]
+    variables = {**os.environ, "NO_ALBUMENTATIONS_UPDATE": "1"}
+    return [float(subprocess.check_output(command, env=variables).split()[-1])]
 
 
 def compare(columns: Sequence[str], measures: Mapping[str, Measure], options: Any) -> None:
@@ -60,27 +67,27 @@ def _fetching(make: Callable[..., Any], port: int, **settings: Any) -> tuple[str
 
 
 def main() -> None:
-    jobs = ["photos", "sleep", "http", "workers"]
+    jobs = ["photos", "short", "sleep", "http", "workers"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows with it in their name")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    if "photos" in options.jobs and not photos.BACKGROUNDS.exists():
+    needs_photos = {"photos", "short"} & {*options.jobs}
+    if needs_photos and not photos.BACKGROUNDS.exists():
         parser.error(f"{photos.BACKGROUNDS} is missing: install mate-backgrounds")
     print(report.environment(pin_to_cores(2)))
-    if "photos" in options.jobs:
-        with tempfile.TemporaryDirectory() as folder:
-            paths = photos.write(Path(folder))
-            measures = {
-                n: partial(epoch_rates, make, paths) for n, make in photos.PIPELINES.items()
-            }
-            compare(["photos a second", "first epoch", "later epochs"], measures, options)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = photos.write(Path(folder)) if needs_photos else []
+        if "photos" in options.jobs:
+            rates = {n: partial(epoch_rates, make, paths) for n, make in photos.PIPELINES.items()}
+            compare(["photos a second", "first epoch", "later epochs"], rates, options)
+        if "short" in options.jobs:
+            names = ("tfmpload", "torch", "pydataset")
+            scripts = {name: partial(script_seconds, name, folder) for name in names}
+            compare(["a short script", "seconds"], scripts, options)
     if "sleep" in options.jobs:
-        sleeping = {
-            "tfmpload": lambda: waiting.sleeping_rates(tfmpload, 10),
-            "release": lambda: waiting.sleeping_rates(release.imported(), 10),
-        }
+        sleeping = {"tfmpload": partial(waiting.sleeping_rates, 10)}
         compare(["samples a second", "over 10 s", "in the last 2 s"], sleeping, options)
     if "http" in options.jobs:
         with waiting.server() as port:

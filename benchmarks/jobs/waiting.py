@@ -72,10 +72,10 @@ def spdl_fetching(port: int, *, calls: int, order: str) -> Iterator[Any]:
         yield from pipeline
 
 
-def sleeping_rates(library: Any, seconds: float) -> tuple[float, float]:
+def sleeping_rates(seconds: float) -> tuple[float, float]:
     """With all defaults: samples a second since the loader was made, and in the last fifth."""
     began, times = time.monotonic(), []
-    for _ in library.Loader(range(10**8), lambda n: time.sleep(0.02) or n, batch_size=BATCH):
+    for _ in tfmpload.Loader(range(10**8), lambda n: time.sleep(0.02) or n, batch_size=BATCH):
         if (now := time.monotonic() - began) > seconds:
             break
         times.append(now)

@@ -7,7 +7,6 @@ from benchmarks.workloads import INSTALL_HINT, Unavailable
 
 MODULES = {
     "tfmpload": "ours",
-    "release": "release",
     "from_generator": "generator",
     "numpy_function": "numpy_function",
     "pydataset": "pydataset",

@@ -54,6 +54,8 @@ LOADER = Loader(
         "jpeg": {"readers": 2},
         "tiny": {"readers": 0},
         "tokens": {"readers": 0},
+        "boxes": {"readers": 0},
+        "tail": {"readers": 0, "workers": 2, "prefetch": 2},
         "python": {"readers": 0, "workers": 2, "prefetch": 2},
         "remote": {"readers": REMOTE_CALLS, "whole_batches": False, "buffer": 128},
     },
@@ -63,6 +65,8 @@ LOADER = Loader(
         "jpeg": _BUSY,
         "tiny": _BUSY,
         "tokens": [each for each in _BUSY if each.get("whole_batches", True)],
+        "boxes": [each for each in _BUSY if each.get("whole_batches", True)],
+        "tail": _BUSY,
         "python": _BUSY,
         "remote": [
             *grid(readers=[REMOTE_CALLS], whole_batches=[False], buffer=[128, 512]),

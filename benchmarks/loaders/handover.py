@@ -9,8 +9,8 @@ import tensorflow as tf
 from benchmarks.workloads import Workload
 
 
-def dtypes(workload: Workload) -> tuple[tf.DType, tf.DType]:
-    return tf.as_dtype(workload.dtype), tf.int64
+def dtypes(workload: Workload) -> tuple[tf.DType, ...]:
+    return tf.as_dtype(workload.dtype), tf.int64, *[tf.uint8] * bool(workload.image_shape)
 
 
 def to_dataset(batches: Iterator[Any], workload: Workload, via: str) -> tf.data.Dataset:
@@ -21,7 +21,9 @@ def to_dataset(batches: Iterator[Any], workload: Workload, via: str) -> tf.data.
     "numpy_function", which calls `next`.
     """
     types = dtypes(workload)
-    shapes = (workload.batch_shape, (workload.batch_size,))
+    shapes: tuple[Any, ...] = (workload.batch_shape, (workload.batch_size,))
+    if workload.image_shape:
+        shapes += ((workload.batch_size, *workload.image_shape),)
     if via == "numpy_function":
 
         def next_arrays() -> list[np.ndarray]:

@@ -59,6 +59,8 @@ LOADER = Loader(
         "jpeg": {"calls": 3, "threadpool": 4},
         "tiny": {"calls": 0, "prefetch": 0},
         "tokens": {"calls": 0, "prefetch": 0},
+        "boxes": {"calls": 0, "prefetch": 0},
+        "tail": {"calls": 1},
         "python": {"calls": 1},
         "remote": {"calls": 4, "threads": REMOTE_CALLS, "threadpool": 8},
     },
@@ -76,6 +78,8 @@ LOADER = Loader(
         "jpeg": _BUSY,
         "tiny": _BUSY,
         "tokens": [each for each in _BUSY if each.get("whole_batches", True)],
+        "boxes": [each for each in _BUSY if each.get("whole_batches", True)],
+        "tail": _BUSY,
         "python": _BUSY,
         "remote": [
             *grid(calls=[REMOTE_CALLS], whole_batches=[False], threadpool=[REMOTE_CALLS, 80]),

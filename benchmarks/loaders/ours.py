@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import tensorflow as tf
 
-import tfmpload.adapters.tf.dataset  # noqa: F401  Imported once, and not in each measurement.
+import tfmpload.adapters.tf.dataset  # Imported once, and not in each measurement.
 from benchmarks import loads
 from benchmarks.batches import stack
 from benchmarks.loaders.base import Loader
@@ -17,8 +16,6 @@ from benchmarks.workloads import CORES, REMOTE_CALLS, WORKLOADS, Workload
 
 @contextmanager
 def open_dataset(workload: Workload, **settings: Any) -> Iterator[tf.data.Dataset]:
-    package = import_module("tfmpload")  # The loader `release` exchanges it.
-
     source, load, size = (
         workload.columns or range(workload.size),
         workload.load,
@@ -29,7 +26,7 @@ def open_dataset(workload: Workload, **settings: Any) -> Iterator[tf.data.Datase
         "shard": {"shard": (0, 2), "seed": 0},
         "string": {"load": partial(loads.with_name, load)},
         "collate": {"collate": stack},
-        "pad": {"collate": package.Pad()},
+        "pad": {"collate": tfmpload.Pad()},
         "ready": {
             "source": range(workload.size // size),
             "load": partial(loads.whole_batch, load, size),
@@ -37,7 +34,7 @@ def open_dataset(workload: Workload, **settings: Any) -> Iterator[tf.data.Datase
         },
     }
     options = {"source": source, "load": load, "batch_size": size, **ways[workload.way]}
-    dataset = package.make_dataset(**options, shuffle=True, **settings)
+    dataset = tfmpload.make_dataset(**options, shuffle=True, **settings)
     with closing(dataset.loader):
         yield dataset.repeat()
 

@@ -87,6 +87,8 @@ LOADER = Loader(
         "jpeg": {"num_workers": 2, "collate": "shared", "prefetch": 2},
         "tiny": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "tokens": {"num_workers": 0, "collate": "numpy"},
+        "boxes": {"num_workers": 0, "collate": "numpy"},
+        "tail": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "python": {"num_workers": 2, "collate": "numpy", "prefetch_factor": 8},
         "remote": {"num_workers": 8, "collate": "numpy", "threads": REMOTE_CALLS // 8},
     },
@@ -96,6 +98,8 @@ LOADER = Loader(
         "jpeg": _IMAGES,
         "tiny": _SMALL,
         "tokens": _SMALL[1:],
+        "boxes": _SMALL[1:5],
+        "tail": _SMALL,
         "python": _SMALL,
         "remote": [
             {"num_workers": workers, "collate": "numpy", "threads": REMOTE_CALLS // workers}

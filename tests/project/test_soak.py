@@ -11,7 +11,7 @@ from support import ROOT
 def test_the_batches_survive_random_kills_and_stops(variant):
     options = ["--kills", "10", "--batches", "1500", variant, "--seed", "1"]
     result = subprocess.run(
-        [sys.executable, "-m", "benchmarks.soak", *options],
+        [sys.executable, "-m", "benchmarks", "soak", *options],
         cwd=ROOT,
         capture_output=True,
         text=True,
