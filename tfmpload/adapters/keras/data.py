@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 
-from tfmpload.adapters import keras_passes
-from tfmpload.adapters.keras import backends, internals
-from tfmpload.adapters.uncapped import lift_cap
+from tfmpload.adapters.keras import backends, internals, passes
+from tfmpload.adapters.keras.uncapped import lift_cap
 from tfmpload.cursor.passes import Consumer
+from tfmpload.cursor.port import Port
 from tfmpload.errors import Error, shown
 from tfmpload.loader import Loader, port_of
 
@@ -25,10 +25,15 @@ def for_keras(loader: Loader) -> KerasData:
     if not isinstance(loader, Loader):
         raise TypeError(f"for_keras takes a tfmpload.Loader, not {shown(loader)}.")
     internals.adapt_with(_adapter_for)
-    keras_passes.watch()
-    if (port := port_of(loader)).steps is None or port.on_error == "drop":
-        lift_cap(port)
+    watch(port_of(loader))
     return KerasData(loader)
+
+
+def watch(port: Port) -> None:
+    """Has Keras's loops tell this loader what they do."""
+    passes.watch()
+    if port.steps is None or port.on_error == "drop":
+        lift_cap(port)
 
 
 class KerasData:
@@ -40,13 +45,12 @@ class KerasData:
         return f"for_keras({self.loader!r})"
 
 
-class _Adapter(internals.DataAdapter):  # type: ignore[misc]
+class _Adapter(internals.Adapter):
     """Serves one call of `fit`, `evaluate` or `predict`. Keras names its methods."""
 
-    batch_size = has_partial_batch = partial_batch_size = None
-
     def __init__(self, data: KerasData, class_weight: Any, *, repeats: bool) -> None:
-        self._dataset, self._class_weight, self.repeats = data, class_weight, repeats
+        super().__init__(data)
+        self._class_weight, self.repeats = class_weight, repeats
         self._port = port_of(data.loader)
 
     @property

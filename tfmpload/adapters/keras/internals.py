@@ -1,32 +1,33 @@
-"""Every use of the private names of Keras's `fit`. The tests of checkpoints pin them.
+"""Every use of Keras's private names, and of the local variables of `fit`. Tests pin them.
 
 A callback is told neither what `fit` reads nor which callbacks stand beside it, and has no way to
-begin in the middle of an epoch. So this takes what it needs from the local variables of `fit`.
+begin in the middle of an epoch. The data is not told what Keras does with its batches.
 """
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
-from keras.src.trainers import data_adapters
+from keras.src.trainers import data_adapters, epoch_iterator
 from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
 from keras.src.utils import file_utils
 
-from tfmpload.adapters.uncapped import running_call
 from tfmpload.errors import Error
 from tfmpload.system import effects
 
 Steps = Iterator[tuple[Any, ...]]  # Each starts with the number of the step in its epoch.
 
-DataAdapter: Any = data_adapter.DataAdapter
 open_file: Any = file_utils.File  # As Keras's callbacks open theirs.
 
 CALLBACK_STATE = {
@@ -42,7 +43,130 @@ CALLBACK_STATE = {
     keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
 }
 
+# What Keras itself keeps in a layer or model, and what it lists in `variables` anyway.
+KERAS_OWN = re.compile(
+    r"_(inbound_nodes|outbound_nodes|tracker|call_\w+|nodes\w*|operations_by_depth|self_\w+|losses)"
+    r"|(train|test|predict)_function|history|stop_\w+|built|name"
+    r"|_jax_state\w*|_eval_epoch_iterator|_?torch_params|training|ddp_model"
+)
+MODEL_OF_CALLBACK = "_model"
+SET_BY_FIT = (MODEL_OF_CALLBACK, "params")  # In a callback.
+
 _KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
+_JAX_TRAINER = "keras.src.backend.jax.trainer"
+_FUNCTIONS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
+
+
+class Call(NamedTuple):
+    """A running `fit`, `evaluate` or `predict`."""
+
+    name: str
+    model: Any
+    has_data: bool  # Whether it has made the adapter for its own `x`.
+
+    @property
+    def function_name(self) -> str:
+        """The model's attribute that runs its steps."""
+        return _FUNCTIONS[self.name]
+
+
+def running_call() -> Call | None:
+    """The innermost one on this thread."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if (name := frame.f_code.co_name) in _FUNCTIONS:
+            return Call(name, frame.f_locals.get("self"), "epoch_iterator" in frame.f_locals)
+    return None
+
+
+class Epochs:
+    """Keras's iterator over the steps of an epoch. One serves all epochs of a call."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+        self.adapter: Any = getattr(own, "data_adapter", None)
+
+    @property
+    def dataset(self) -> Any:
+        """What the adapter reads, if that is a dataset."""
+        return getattr(self.adapter, "_dataset", None)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self._own.steps_per_epoch  # type: ignore[no-any-return]
+
+    @property
+    def steps_per_execution(self) -> int:
+        return self._own.steps_per_execution  # type: ignore[no-any-return]
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """A place for what has to outlast one epoch."""
+        return vars(self._own).setdefault("tfmpload_notes", {})  # type: ignore[no-any-return]
+
+    @property
+    def iterator(self) -> Any:
+        """Over the batches. None if the next epoch will open one."""
+        return self._own._current_iterator
+
+    @property
+    def is_open(self) -> Callable[[], bool]:
+        """Whether there is an `iterator`. It keeps nothing alive."""
+        reference = weakref.ref(self._own)
+        return lambda: getattr(reference(), "_current_iterator", None) is not None
+
+    @property
+    def keeps_iterator(self) -> bool:
+        """Whether the coming epoch goes on with the last one's."""
+        return bool(self.steps_per_epoch and self._own._steps_seen and self.iterator is not None)
+
+    def drop_iterator(self) -> Any:
+        iterator, self._own._current_iterator = self.iterator, None
+        return iterator
+
+    def drop_steps(self) -> None:
+        self._own._epoch_iterator = self._own._current_iterator = None
+
+    def open_iterator(self) -> None:
+        self._own._current_iterator = iter(self._own._get_iterator())
+
+    def forget_length(self) -> None:
+        self._own._num_batches = None
+
+    def silence_end_of_data(self) -> None:
+        self._own._interrupted_warning = lambda: None
+
+
+def wrap_loops(steps_for: Callable[[Epochs, Steps, str], Steps | None]) -> None:
+    """A loop over an epoch gets the steps that this returns for its own and its function's name."""
+
+    def wrapper(original: Callable[[Any], Any], own: Any) -> Any:
+        steps, caller = iter(original(own).__next__, None), sys._getframe(2).f_code.co_name
+        caller = "build" if caller.endswith("_symbolic_build") else caller
+        return steps_for(Epochs(own), steps, caller) or own
+
+    effects.wrap(epoch_iterator.EpochIterator, "__iter__", wrapper)
+
+
+def wrap_build_on_jax(around: Callable[[Epochs], AbstractContextManager[Any]]) -> None:
+    """It takes a batch straight from the data, and not through the loop over the steps."""
+
+    def wrapper(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with around(Epochs(options.get("iterator"))):
+            return original(*arguments, **options)
+
+    for name in ("Trainer", "JAXTrainer"):
+        trainer = getattr(sys.modules.get(_JAX_TRAINER), name, None)
+        effects.wrap(trainer, "_maybe_symbolic_build", wrapper)
+
+
+def before_each_epoch(prepare: Callable[[Epochs], None]) -> bool:
+    """False if this Keras has no place for that."""
+
+    def wrapper(original: Callable[[Any], Any], own: Any) -> Any:
+        prepare(Epochs(own))
+        return original(own)
+
+    return effects.wrap(epoch_iterator.EpochIterator, "_enumerate_iterator", wrapper)
 
 
 class Fit:
@@ -194,7 +318,7 @@ def callbacks_of_starting_fit() -> list[Any]:
 def is_training_data() -> bool:
     """Whether the adapter that is being made is that of `fit`'s own data."""
     call = running_call()
-    return bool(call and call.f_code.co_name == "fit" and "epoch_iterator" not in call.f_locals)
+    return bool(call and call.name == "fit" and not call.has_data)
 
 
 def for_jax(batches: Iterator[Any]) -> Iterator[Any]:
@@ -204,6 +328,15 @@ def for_jax(batches: Iterator[Any]) -> Iterator[Any]:
 
 def in_super_batches(batches: Iterator[Any], count: int) -> Iterator[Any]:
     return data_adapter_utils.super_batch_iterator(batches, count)  # type: ignore[no-any-return]
+
+
+class Adapter(data_adapter.DataAdapter):  # type: ignore[misc]
+    """Keras's own adapter for a dataset has that under this name, and `Epochs` reads it there."""
+
+    batch_size = has_partial_batch = partial_batch_size = None
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
 
 
 def sample_weights(labels: Any, class_weight: Any) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, cast
 
 import tensorflow as tf
 
-from tfmpload.adapters import keras_passes, uncapped
 from tfmpload.adapters.tf import garbage, interrupt, iterators, signature
 from tfmpload.adapters.tf.counter import StampCounter
 from tfmpload.adapters.tf.crossing import Crossing, Element
@@ -69,7 +69,6 @@ def make_dataset(
     interrupt.watch()
     garbage.watch()
     iterators.watch()
-    keras_passes.watch()
     try:
         return _dataset(loader, output_signature)
     except BaseException:
@@ -104,8 +103,10 @@ def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     port.start_workers()
 
     dataset = _batches(loader, spec)
-    if port.steps is None or port.on_error == "drop":
-        uncapped.lift_cap(port)
+    if "keras" in sys.modules:  # TensorFlow imports it, unless it has been told to use Keras 2.
+        from tfmpload.adapters.keras.data import watch
+
+        watch(port)
     if port.steps == math.inf:
         dataset = dataset.repeat()  # It goes on after a seek, as `set_params` may make one.
     elif port.steps is not None:

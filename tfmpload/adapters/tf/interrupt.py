@@ -84,7 +84,7 @@ def _errors_named_like_the_interrupt() -> Iterator[None]:
     classes = [tf.errors.UnknownError]
     classes += [c for c in Exception.__subclasses__() if c.__qualname__ == "_NotOkStatusException"]
     with contextlib.ExitStack() as stack:
-        for each in classes:
+        for each in classes if sys.version_info < (3, 12) else ():
             stack.enter_context(effects.attribute_replaced(each, "__name__", "KeyboardInterrupt"))
         yield
 

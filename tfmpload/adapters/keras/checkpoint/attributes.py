@@ -21,13 +21,8 @@ import numpy as np
 from tfmpload.adapters.keras import backends
 from tfmpload.adapters.keras.checkpoint import training_state, values
 from tfmpload.adapters.keras.checkpoint.archive import State
-from tfmpload.adapters.keras.checkpoint.reached import (
-    KERAS_OWN,
-    SET_BY_FIT,
-    Reached,
-    entries_of,
-    variables_in,
-)
+from tfmpload.adapters.keras.checkpoint.reached import Reached, entries_of, variables_in
+from tfmpload.adapters.keras.internals import KERAS_OWN, SET_BY_FIT
 from tfmpload.errors import without_secrets
 from tfmpload.script import files
 from tfmpload.script.kinds import Kinds

@@ -58,7 +58,7 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
         """The copy has the same folder and loaders, because `fit` will read the same dataset."""
         made = memo[id(self)] = copy.copy(self)
         memo[id(self._settings)] = self._settings
-        made.__dict__.update(copy.deepcopy({**vars(self), "_model": None}, memo))
+        made.__dict__.update(copy.deepcopy({**vars(self), internals.MODEL_OF_CALLBACK: None}, memo))
         return made
 
     def set_model(self, model: Any) -> None:

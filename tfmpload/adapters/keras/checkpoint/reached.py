@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from tfmpload.adapters.keras import backends
+from tfmpload.adapters.keras.internals import KERAS_OWN
 from tfmpload.script.walk import ATOMS, LONG, Entries, Reach, attributes_of
 
 _MOST_VISITS = 2_000_000
@@ -24,13 +24,6 @@ _DEAD_ENDS = (
     keras.InputSpec,
     *_BACKEND.dead_ends,
 )
-# What Keras itself keeps in a layer or model, and what it lists in `variables` anyway.
-KERAS_OWN = re.compile(
-    r"_(inbound_nodes|outbound_nodes|tracker|call_\w+|nodes\w*|operations_by_depth|self_\w+|losses)"
-    r"|(train|test|predict)_function|history|stop_\w+|built|name"
-    r"|_jax_state\w*|_eval_epoch_iterator|_?torch_params|training|ddp_model"
-)
-SET_BY_FIT = ("_model", "params")  # In a callback.
 
 
 class Reached:

@@ -23,7 +23,8 @@ import numpy as np
 import psutil
 
 from tfmpload.adapters.keras import backends, internals
-from tfmpload.adapters.keras.checkpoint.reached import KERAS_OWN, SET_BY_FIT, Reached
+from tfmpload.adapters.keras.checkpoint.reached import Reached
+from tfmpload.adapters.keras.internals import KERAS_OWN, SET_BY_FIT
 from tfmpload.loader import Loader, port_of
 from tfmpload.script import files
 from tfmpload.script.walk import (

@@ -8,47 +8,35 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from tfmpload.adapters.keras import internals
+from tfmpload.adapters.keras.internals import Epochs, Steps
 from tfmpload.adapters.origin import Route, routes
 from tfmpload.cursor.passes import Consumer, Pass
 from tfmpload.loader import port_of
-from tfmpload.system import effects
-
-_MODULE = "keras.src.trainers.epoch_iterator"
-_JAX_MODULE = "keras.src.backend.jax.trainer"
-
-Steps = Iterator[Any]
 
 
 def watch() -> None:
-    """TensorFlow imports Keras 3, unless it has been told to use Keras 2."""
-    effects.wrap(getattr(sys.modules.get(_MODULE), "EpochIterator", None), "__iter__", _steps)
-    for name in ("Trainer", "JAXTrainer"):
-        trainer = getattr(sys.modules.get(_JAX_MODULE), name, None)
-        effects.wrap(trainer, "_maybe_symbolic_build", _build_on_jax)
+    internals.wrap_loops(_steps)
+    internals.wrap_build_on_jax(_look)
 
 
-def _build_on_jax(original: Callable[..., Any], model: Any, *others: Any, **options: Any) -> Any:
-    """It takes a batch straight from the data, and not through the loop over the steps."""
-    epochs = options.get("iterator")
+@contextlib.contextmanager
+def _look(epochs: Epochs) -> Iterator[None]:
     with contextlib.ExitStack() as looks:
-        for route in routes(getattr(getattr(epochs, "data_adapter", None), "_dataset", None)):
+        for route in routes(epochs.dataset):
             consumer = _consumer(epochs, route, is_training=False)
             looks.enter_context(port_of(route.loader).cursor.aside(consumer, is_look=True))
-        return original(model, *others, **options)
+        yield
 
 
-def _steps(original: Callable[[Any], Any], epochs: Any) -> Any:
+def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
     """The result is held by Keras's `for` alone, so it is closed as soon as that is left."""
-    adapter, steps = epochs.data_adapter, iter(original(epochs).__next__, None)
-    found = routes(getattr(adapter, "_dataset", None))
-    if getattr(adapter, "repeats", False):
+    found = routes(epochs.dataset)
+    if getattr(epochs.adapter, "repeats", False):
         found = [route._replace(steps=("Repeat",)) for route in found]
-    caller = sys._getframe(2).f_code.co_name
     if caller == "predict" and any(port_of(each.loader).on_error == "replace" for each in found):
         raise ValueError(
             "With on_error='replace', predict would give a bad sample another one's prediction. "
@@ -57,24 +45,23 @@ def _steps(original: Callable[[Any], Any], epochs: Any) -> Any:
         )
     if found and caller == "fit":
         return _training(epochs, steps, found)
-    if found and (caller in ("evaluate", "predict") or caller.endswith("_symbolic_build")):
-        return _aside(epochs, steps, found, is_look=caller.endswith("_symbolic_build"))
-    return epochs
+    if found and caller in ("evaluate", "predict", "build"):
+        return _aside(epochs, steps, found, is_look=caller == "build")
+    return None
 
 
-def _consumer(epochs: Any, route: Route, *, is_training: bool) -> Consumer:
-    reference = weakref.ref(epochs)
+def _consumer(epochs: Epochs, route: Route, *, is_training: bool) -> Consumer:
     return Consumer(
         route.repeats,
         taken=None if route.obstacle else 0,
         holder=route.holder or (None if route.obstacle else "Keras"),
         is_training=is_training,
         has_claim=True,
-        is_open=lambda: getattr(reference(), "_current_iterator", None) is not None,
+        is_open=epochs.is_open,
     )
 
 
-def _aside(epochs: Any, steps: Steps, found: list[Route], *, is_look: bool) -> Steps:
+def _aside(epochs: Epochs, steps: Steps, found: list[Route], *, is_look: bool) -> Steps:
     consumers = [_consumer(epochs, route, is_training=False) for route in found]
     cursors, count = [port_of(route.loader).cursor for route in found], 0
     with contextlib.ExitStack() as halts, contextlib.ExitStack() as passes:
@@ -87,13 +74,13 @@ def _aside(epochs: Any, steps: Steps, found: list[Route], *, is_look: bool) -> S
                     consumer.count(epochs.steps_per_execution)
                 yield step
         except GeneratorExit:
-            if count == 1 and epochs._current_iterator is not None:  # JAX's `predict` looks so.
+            if count == 1 and epochs.iterator is not None:  # JAX's `predict` looks so.
                 for consumer in consumers:
                     consumer.taken = 0
             if not is_look:
                 raise
         finally:
-            iterator, epochs._current_iterator = epochs._current_iterator, None
+            iterator = epochs.drop_iterator()
         # The read-ahead could otherwise come to an epoch's end, and begin the next pass.
         if all(route.repeats and not route.obstacle for route in found):
             for cursor in cursors:
@@ -102,12 +89,11 @@ def _aside(epochs: Any, steps: Steps, found: list[Route], *, is_look: bool) -> S
             _drain(iterator)
 
 
-def _training(epochs: Any, steps: Steps, found: list[Route]) -> Steps:
+def _training(epochs: Epochs, steps: Steps, found: list[Route]) -> Steps:
     """One of Keras's epochs. Under `steps_per_epoch`, it goes on with the last one's iterator."""
-    is_kept = epochs.steps_per_epoch and epochs._steps_seen and epochs._current_iterator is not None
-    if not is_kept or not hasattr(epochs, "tfmpload_feeds"):
-        epochs.tfmpload_feeds = [_Feed(epochs, route, is_alone=len(found) == 1) for route in found]
-    feeds: list[_Feed] = epochs.tfmpload_feeds
+    if not epochs.keeps_iterator or "feeds" not in epochs.notes:
+        epochs.notes["feeds"] = [_Feed(epochs, route, is_alone=len(found) == 1) for route in found]
+    feeds: list[_Feed] = epochs.notes["feeds"]
     with contextlib.ExitStack() as stack:
         for feed in feeds:
             stack.enter_context(feed.epoch(epochs))
@@ -121,14 +107,14 @@ def _training(epochs: Any, steps: Steps, found: list[Route]) -> Steps:
                     feed.consumer.count(epochs.steps_per_execution)
                 yield step
         except GeneratorExit:  # Keras would leave the iterator in a cycle, and reading ahead.
-            epochs._epoch_iterator = epochs._current_iterator = None
+            epochs.drop_steps()
             raise
 
 
 class _Feed:
     """One loader's part in an iterator of `fit`."""
 
-    def __init__(self, epochs: Any, route: Route, *, is_alone: bool) -> None:
+    def __init__(self, epochs: Epochs, route: Route, *, is_alone: bool) -> None:
         self._port, self._route = port_of(route.loader), route
         self.consumer = _consumer(epochs, route, is_training=True)
         self._port.cursor.open(self.consumer)
@@ -137,7 +123,7 @@ class _Feed:
         self._params = self._port.params.latest
 
     @contextlib.contextmanager
-    def epoch(self, epochs: Any) -> Iterator[None]:
+    def epoch(self, epochs: Epochs) -> Iterator[None]:
         """A `PyDataset`'s hooks run in each of Keras's epochs, as they do without tfmpload."""
         port, consumer = self._port, self.consumer
         is_own_length = epochs.steps_per_epoch in (None, port.steps) or not self._can_restart
@@ -159,7 +145,7 @@ class _Feed:
             if (own := port.cursor.current).consumer is consumer:
                 self._own = own
 
-    def before_step(self, epochs: Any) -> None:
+    def before_step(self, epochs: Epochs) -> None:
         """Takes back what has been read ahead, if callbacks may have made it stale."""
         port, own = self._port, self._port.cursor.current
         params, self._params = self._params, port.params.latest
@@ -176,10 +162,10 @@ class _Feed:
         if is_stale:
             self._restart(epochs)
 
-    def _restart(self, epochs: Any) -> None:
-        if (iterator := epochs._current_iterator) is not None:
+    def _restart(self, epochs: Epochs) -> None:
+        if (iterator := epochs.iterator) is not None:
             self._port.cursor.restart(lambda: _drain(iterator))
-            epochs._current_iterator = iter(epochs._get_iterator())
+            epochs.open_iterator()
 
 
 def _drain(iterator: Any) -> None:
