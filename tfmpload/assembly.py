@@ -19,13 +19,15 @@ from tfmpload.cursor.status.stream import PackCodec, StreamCodec
 from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.plans.own_sampler import OwnSampler
+from tfmpload.plans.plan import Positions
 from tfmpload.plans.sampler import InOrder, Order, Shuffled
 from tfmpload.plans.sized import SizedPlan
 from tfmpload.plans.steered import SteeredPlan
+from tfmpload.plans.streams import hugging_face
 from tfmpload.plans.streams.config import StreamConfig
 from tfmpload.plans.streams.mix import Mix, whole_weights
 from tfmpload.plans.streams.plan import StreamPlan
-from tfmpload.plans.streams.stream import Stream
+from tfmpload.plans.streams.stream import MOST_LANES, Stream
 from tfmpload.sources.arrow_values import features_restorer
 from tfmpload.sources.pydataset import ENDLESS
 
@@ -56,6 +58,33 @@ def pipeline_for(
     return Pipeline(stages, options, policy, workers, same_each_epoch=order.same_each_epoch)
 
 
+def order_of(plan: Any) -> Order:
+    order: Order = plan.config if isinstance(plan, (StreamPlan, PackedPlan)) else plan.order
+    return order
+
+
+def plan_for_shard(pipeline: Pipeline, index: int, count: int, seed: int) -> Positions:
+    """The pipeline's plan with another shard and seed. Raises as `pipeline_for` would."""
+    plan: Any = pipeline.plan
+    order = dataclasses.replace(order_of(plan), shard_index=index, shard_count=count, seed=seed)
+    if not isinstance(order, StreamConfig):
+        if isinstance(order.sampler, OwnSampler):
+            order = dataclasses.replace(order, sampler=order.sampler.for_all(count))
+        return _sized_plan(plan.length, order, pipeline.options)
+    if count > 1:
+        _check_shards(order, is_packed=isinstance(plan, PackedPlan))
+    return _with_a_batch(type(plan)(order, plan.policy))
+
+
+def _with_a_batch(plan: StreamPlan) -> StreamPlan:
+    if plan.steps == 0:
+        raise ValueError(
+            f"drop_remainder=True leaves no batch: an epoch has {plan.config.length} samples, and "
+            f"a global batch {plan.stride}. Use a smaller batch_size."
+        )
+    return plan
+
+
 def _for_sized(
     options: LoadOptions,
     order: Order,
@@ -83,11 +112,7 @@ def _for_stream(
     *,
     adopts_seed: bool,
 ) -> Stages:
-    if (plan := StreamPlan(config, policy)).steps == 0:
-        raise ValueError(
-            f"drop_remainder=True leaves no batch: an epoch has {config.length} samples, and a "
-            f"global batch {plan.stride}. Use a smaller batch_size."
-        )
+    plan = _with_a_batch(StreamPlan(config, policy))
     prefetcher = Prefetcher(StreamJob(options, policy), workers, config.batch_size)
     return Stages(plan, prefetcher, prefetcher, StreamCodec(config, adopts_seed=adopts_seed))
 
@@ -115,6 +140,11 @@ def _sized_plan(length: int, order: Order, loading: LoadOptions) -> SizedPlan | 
     if length == ENDLESS and not isinstance(order.sampler, InOrder):
         raise ValueError("An endless PyDataset can't be shuffled or sampled. It does that itself.")
     if isinstance(order.sampler, OwnSampler):
+        if order.shard_count > 1 and order.sampler.is_distributed:
+            raise ValueError(
+                "The DistributedSampler gives each process a part of the samples, and the loader's "
+                "shard would split that part again. Pass shuffle=True in place of the sampler."
+            )
         order.sampler.fit_to(length, allows_batches=not loading.items_are_batches)
         return SteeredPlan(length, order, order.sampler.draw)
     order.sampler.check(length)
@@ -152,7 +182,7 @@ def _stream_config(source: Any, pack: Pack | None, order: Order) -> StreamConfig
             raise TypeError(f"{type(sampler).__name__} forms batches, and so does Pack. Use one.")
         sampler.check(len(source))
     if config.shard_count > 1:
-        _check_shards(config, pack)
+        _check_shards(config, is_packed=pack is not None)
     return config
 
 
@@ -175,19 +205,25 @@ def _with_streams(options: LoadOptions, config: StreamConfig) -> LoadOptions:
     return dataclasses.replace(options, source=Sources(columns, restorers), reads=reads)
 
 
-def _check_shards(config: StreamConfig, pack: Pack | None) -> None:
+def _check_shards(config: StreamConfig, *, is_packed: bool) -> None:
     count = config.shard_count
-    if pack is not None and not config.is_endless:
+    if is_packed and not config.is_endless:
         raise ValueError(
             "With shard, Pack needs an endless source, because the hosts' tokens would not run out "
             "at the same step. Pass Stream(..., endless=True), or a Mix with a stream in it."
         )
+    reached = hugging_face.datasets_in([each.read for each in config.streams])
+    if any(map(hugging_face.is_split_by_node, reached)):
+        raise ValueError(
+            "split_dataset_by_node gives each process a part of the stream, and the loader's shard "
+            "would split that part again. Pass the whole stream."
+        )
+    if config.is_endless and config.common_lanes < count:
+        raise ValueError(
+            f"Each of {count} shards of an endless source reads its own parts, and no more than "
+            f"{MOST_LANES} can be open at once. Give all its streams the same interleave."
+        )
     for stream in config.streams if config.is_endless else ():
-        if stream.interleave % count:
-            raise ValueError(
-                f"The {count} shards of an endless stream share its interleave={stream.interleave} "
-                f"open parts. Pass a multiple of {count}."
-            )
         if len(stream.parts) < count:
             raise ValueError(
                 f"Each of {count} shards of an endless stream reads its own parts, and it has only "

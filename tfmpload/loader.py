@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from tfmpload import checks, options
-from tfmpload.assembly import pipeline_for
+from tfmpload.assembly import order_of, pipeline_for
 from tfmpload.batchers.pack import Pack
 from tfmpload.cursor.params import as_text
 from tfmpload.cursor.passes import Bookmark, Consumer
@@ -90,7 +90,7 @@ class Loader(checks.Settled):
             num_workers, threads_per_worker, capacity, timeout, backend
         )
         workers = options.with_calls_in_flight(workers, loading)
-        self._order = order = options.order(
+        order = options.order(
             batch_size,
             options.sampler(sampler, shuffle),
             seed,
@@ -119,7 +119,7 @@ class Loader(checks.Settled):
         return True
 
     def __repr__(self) -> str:
-        order, pipeline = self._order, self._pipeline
+        order, pipeline = order_of(self._pipeline.plan), self._pipeline
         source, steps = pipeline.options.source, pipeline.plan.steps
         if steps is None or pipeline.plan.is_endless or isinstance(source, Mix):
             size = repr(source).strip("<>") if isinstance(source, (Stream, Mix)) else "a source"

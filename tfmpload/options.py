@@ -106,6 +106,7 @@ def order(
     repeats = checks.flag("same_each_epoch", same_each_epoch)
     drops = checks.flag("drop_remainder", drop_remainder)
     index, count = _shard(shard)
+    given = seed is not None, shard is not None
     if seed is None:
         is_fixed = isinstance(sampler, InOrder) or getattr(sampler, "is_fixed", False)
         if count > 1 and not is_fixed:
@@ -116,7 +117,7 @@ def order(
         seed = np.random.randint(2**53, dtype=np.int64)  # JSON tools keep 53 bits intact.
     if (seed := checks.integer("seed", seed, 0)).bit_length() > MOST_SEED_BITS:
         raise ValueError(f"seed must have at most {MOST_SEED_BITS} bits, not {seed.bit_length()}.")
-    return Order(size, sampler, seed, repeats, drops, index, count)
+    return Order(size, sampler, seed, repeats, drops, index, count, *given)
 
 
 def _shard(shard: Any) -> tuple[int, int]:

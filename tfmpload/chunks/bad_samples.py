@@ -70,6 +70,7 @@ class BadSamples:
         self.indices = span.indices  # With the stand-ins.
         self.tolerated: dict[int, dict[int, BadSample]] = {}  # And then by row.
         self.fatal: dict[int, Fatal] = {}
+        self.must_keep_one = plan.is_sharded
         self._source, self._on_error, self._plan, self._span = source, on_error, plan, span
         self._tried: dict[int, set[Any]] = {}
 
@@ -103,7 +104,7 @@ class BadSamples:
         tolerated.setdefault(row, BadSample.of(key, error, failure))
         if self._on_error == "replace":
             return self._replace(row, tolerated[row].error)
-        if len(tolerated) == span.size and self._plan.is_sharded:
+        if len(tolerated) == span.size and self.must_keep_one:
             error = tolerated[min(tolerated)].error.with_note(_OUT_OF_STEP)
             self.give_up(batch, error, max(tolerated))
         return False

@@ -37,6 +37,7 @@ class Shared(NamedTuple):
     forecast: Forecast
     probes: Probes
     params: str = NO_PARAMS
+    keeps_empty: bool = False  # A shard's batch that has lost all its samples comes without rows.
 
 
 class Chunk(Work):
@@ -54,9 +55,11 @@ class Chunk(Work):
         self.position = span.position  # Of the next batch to be taken.
         self._next = 0  # That batch's number.
         self._counted = 0  # The batches whose samples the checker has counted.
-        self._options, _, self._checker, self._forecast, self._probes, self._params = shared
+        self._options, _, self._checker, self._forecast, self._probes, self._params = shared[:6]
+        self._keeps_empty = shared.keeps_empty and plan.is_sharded
         self._states = bytearray(self.size)
         self._bad = BadSamples(shared.options.source, shared.policy.on_error, plan, span)
+        self._bad.must_keep_one &= not self._keeps_empty
         self._slot: Slot | None = None
         self._layout: SlotLayout | None = None
         self._tables: list[Array] = []
@@ -173,7 +176,7 @@ class Chunk(Work):
         batch, expected = self._next, self._checker.expected
         if batch in self._bad.fatal:
             raise self._bad.fatal[batch].error
-        if self.is_dropped:
+        if self.is_dropped and not (self._keeps_empty and self._checker.first is not None):
             self._move_on(1)
             return Group.dropped(self.span.ends_epoch, self._bad.pop_tolerated(batch))
         assert expected is not None
@@ -375,7 +378,7 @@ class Chunk(Work):
         """The arrays of the next batch, which is not simply in the slot."""
         batch, size, first = self._next, self.span.size, self._checker.first
         assert first is not None
-        if not size:
+        if not size or self.is_dropped:
             return [
                 np.zeros(shape and (0, *(each or 0 for each in shape[1:])), dtype)
                 for dtype, shape, _ in first.leaves

@@ -99,6 +99,10 @@ class Prefetcher:
             self._most, group = most, None
             try:
                 if self.checker.first is not None or self._learn(buffer, plan, position, gives_up):
+                    if self.checker.first is None and plan.is_sharded:  # It needs shapes anyway.
+                        self._learn_after_dropped(buffer, plan, position)
+                        self._is_intact = True
+                        return self.take(plan, position, gives_up, most)
                     group = self._take(buffer, plan, position, gives_up)
             except KeyboardInterrupt:
                 buffer.changed.release_fully()
@@ -131,6 +135,12 @@ class Prefetcher:
                 self._is_intact = was_intact
             self._is_plan_stale = was_stale or (has_changed and self._reads_other_items())
             self._may_have_changed = self._has_delivered = False
+
+    def keep_empty_batches(self) -> None:
+        """For a consumer that can take any of a shard's batches without rows."""
+        if self.drops_samples and not self._shared.keeps_empty:
+            with self._reading():
+                self._shared, self._is_intact = self._shared._replace(keeps_empty=True), False
 
     def use_params(self, params: str) -> bool:
         """True if they are new. What has been loaded with others is then thrown away."""

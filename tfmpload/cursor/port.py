@@ -34,6 +34,11 @@ class Port:
         self._pipeline, self._checker = pipeline, pipeline.batcher.checker
 
     @property
+    def pipeline(self) -> Pipeline:
+        """For giving the loader another shard."""
+        return self._pipeline
+
+    @property
     def spec(self) -> Spec | None:
         """What every batch is held to. A shape or a size of None allows any."""
         return self._checker.expected

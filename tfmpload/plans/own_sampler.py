@@ -62,6 +62,23 @@ class OwnSampler:
         if self.is_list:  # Its faults can be told at once.
             self.draw(0, 0)
 
+    @property
+    def is_distributed(self) -> bool:
+        """Whether it gives only this process's part of an epoch, by torch's own means."""
+        return any(
+            is_a(each, "torch.utils.data", "DistributedSampler") and each.num_replicas > 1
+            for each in _with_inner(self._given)
+        )
+
+    def for_all(self, shards: int) -> OwnSampler:
+        """In place of a plain `DistributedSampler` for so many: the order that it is a part of."""
+        given = self._given
+        is_plain = self.is_distributed and type(given).__module__ == "torch.utils.data.distributed"
+        if not is_plain or given.num_replicas != shards:
+            return self
+        whole = type(given)(given.dataset, 1, 0, given.shuffle, given.seed)
+        return OwnSampler(whole, shuffles=self._shuffles)
+
     def fingerprint(self) -> str:
         return "own"
 
@@ -111,9 +128,9 @@ class OwnSampler:
 
     def _drawn(self, epoch: int) -> Drawn:
         given, whose = self._given, f"The sampler's order for epoch {epoch}"
-        for each in (given, getattr(given, "sampler", None)):  # A BatchSampler passes it not on.
+        for each in _with_inner(given):  # A BatchSampler passes it not on.
             if hasattr(each, "set_epoch"):
-                each.set_epoch(epoch)  # type: ignore[union-attr]
+                each.set_epoch(epoch)
                 break
         ids, sizes = _read(given(epoch) if self._is_function else given, whose)
         if not len(ids):
@@ -131,6 +148,10 @@ class OwnSampler:
                 f"range: the source has {self._length} items, from 0 to {self._length - 1}."
             )
         return Drawn(ids, sizes)
+
+
+def _with_inner(sampler: Any) -> tuple[Any, Any]:
+    return sampler, getattr(sampler, "sampler", None)
 
 
 def _shuffled(drawn: Drawn, key: int) -> Drawn:

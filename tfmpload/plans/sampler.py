@@ -78,6 +78,8 @@ class Order:
     drop_remainder: bool = False
     shard_index: int = 0
     shard_count: int = 1
+    is_seed_given: bool = True  # What the user has left open, the processes of a job agree on.
+    is_shard_given: bool = True
 
     @property
     def global_batch_size(self) -> int:

@@ -65,7 +65,7 @@ def test_parquet_by_row_group(check, tmp_path):
     check(Stream(groups, read, window=16), id_of, range(100))
 
 
-def test_webdataset_tars(check, tmp_path):
+def test_webdataset_tars(check, tmp_path, monkeypatch):
     def load(sample):
         return Image.open(io.BytesIO(sample["png"])).getpixel((0, 0))
 
@@ -74,8 +74,13 @@ def test_webdataset_tars(check, tmp_path):
         with webdataset.TarWriter(url) as tar:
             for n in range(20 * shard, 20 * shard + 20):
                 tar.write({"__key__": f"{n}", "png": Image.new("L", (4, 4), n)})
-    check(Stream(urls, lambda url: webdataset.WebDataset(url, shardshuffle=False)), load, range(60))
     check(webdataset.WebDataset(urls, shardshuffle=False), load, range(60))
+    monkeypatch.setenv("RANK", "1")  # As under torchrun.
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    recipe = Stream(
+        urls, lambda url: webdataset.WebDataset(url, shardshuffle=False, nodesplitter=None)
+    )
+    check(recipe, load, range(60))
 
 
 @pytest.fixture

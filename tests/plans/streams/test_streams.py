@@ -370,8 +370,11 @@ def test_the_shards_of_a_finite_stream_take_equal_steps_and_resume_as_more():
     assert sorted(begun + items_of(itertools.chain(*rests))) == EVERY_ITEM
 
 
+@pytest.mark.parametrize("counts", [(2, 4, 4, 1, 2), (2, 3, 8, 5, 2), (1, 9, 3, 7, 1)], ids=str)
 @pytest.mark.parametrize("collate", [None, Pack(9), Pack(9, split=False)])
-def test_the_hosts_of_an_endless_mix_lose_and_repeat_nothing_when_their_number_changes(collate):
+def test_the_hosts_of_an_endless_mix_lose_and_repeat_nothing_when_their_number_changes(
+    collate, counts
+):
     def load(item):
         info = tfmpload.sample_info()
         name = (info.epoch * 2 + info.source) * 100_000 + item + 1
@@ -380,7 +383,7 @@ def test_the_hosts_of_an_endless_mix_lose_and_repeat_nothing_when_their_number_c
     parts = [(name, 5 + 7 * name) for name in range(9)]
     mix = Mix([Stream(parts, read, interleave=4, window=24), range(50)], [3, 1])
     seen, statuses = [], None
-    for count, steps in [(2, 7), (4, 5), (4, 3), (1, 9), (2, 250)]:
+    for count, steps in zip(counts, [7, 5, 3, 9, 400], strict=True):
         hosts = sharded(mix, count, 3, load=load, collate=collate)
         for host in hosts:
             if statuses:
@@ -393,8 +396,9 @@ def test_the_hosts_of_an_endless_mix_lose_and_repeat_nothing_when_their_number_c
     tokens = [10 * name + n for item, name in wanted for n in range(item % 7 + 1)]
     assert len(set(seen)) == len(seen)
     assert set(tokens if collate else [name for _, name in wanted]) <= set(seen)
+    one, other = sharded(mix, 2, 3, load=load, collate=collate)
     with pytest.raises(tfmpload.StatusError, match="pass their list"):
-        hosts[1].set_status(statuses[0])
+        other.set_status(saved(one))
 
 
 def test_a_host_of_an_endless_stream_reads_only_its_own_parts():
@@ -427,7 +431,6 @@ def test_a_host_of_an_endless_stream_reads_only_its_own_parts():
         (lambda: Loader(list, batch_size=1).data_ids, TypeError, "data_ids needs a sized"),
         (lambda: Loader(list, batch_size=1, sampler=tfmpload.Blocks([2])), TypeError, "A sampler"),
         (lambda: sharded(Stream([1], read, endless=True), 2, 1), ValueError, "more parts"),
-        (lambda: sharded(Stream(UNEVEN, read, endless=True), 3, 1), ValueError, "multiple of 3"),
         (lambda: sharded(range(9), 2, 1, collate=Pack(4)), ValueError, "needs an endless source"),
     ],
 )

@@ -69,7 +69,7 @@ class Envelope:
         """Takes the params too. Raises StatusError, and then changes nothing."""
         place = self._codec.decode(status, current)
         own = status if isinstance(status, Mapping) else status[0]  # One for each host.
-        self._check_data(own)
+        self.check_data(own)
         params = _params(own, "params", NO_PARAMS)
         latest, hints = _params(own, "next_params", params), _hints(own)
         if self._hooks is not None:
@@ -81,7 +81,8 @@ class Envelope:
             self._checker.hints = hints
         return place
 
-    def _check_data(self, status: Any) -> None:
+    def check_data(self, status: Any) -> None:
+        """Raises StatusError if a status that fits otherwise is of other rows."""
         if not isinstance(saved := status.get("reached", {}), Mapping):
             raise damaged("reached", saved, "a dict of digests")
         alike = [saved[key] == own for key, own in self._reached.items() if key in saved]

@@ -8,7 +8,7 @@ import dataclasses
 import json
 import operator
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 from tfmpload.batchers.packer import PackedPlan, PackProgress
@@ -40,7 +40,8 @@ from tfmpload.plans.streams.config import (
 from tfmpload.plans.streams.part import MOST_STATE_CHARACTERS
 from tfmpload.plans.streams.plan import StreamPlan
 from tfmpload.plans.streams.replica import Carried
-from tfmpload.plans.streams.stream import Stream
+from tfmpload.plans.streams.splitting import heir_of
+from tfmpload.plans.streams.stream import MOST_LANES, Stream
 from tfmpload.sources.content import content_digest
 from tfmpload.sources.digest import names_digest
 
@@ -79,6 +80,7 @@ class StreamCodec:
             carried = lanes[0].carried if isinstance(source, Stream) and 0 in lanes else None
             if carried and (carried != Carried() or source.iterable is not None):
                 sources[-1]["carried"] = list(carried)
+        factor = {"lane_factor": config.lane_factor} if config.lane_factor > 1 else {}
         return {
             "format": STREAM_FORMAT,
             "epoch": position.epoch,
@@ -94,6 +96,7 @@ class StreamCodec:
             "sources": sources,
             "states": _compressed(states),
             "packed": packed,
+            **factor,
         }
 
     def decode(self, status: Any, current: Place) -> Place:
@@ -107,6 +110,8 @@ class StreamCodec:
             plan = type(plan)(dataclasses.replace(plan.config, seed=seed), plan.policy)
         if (sources := _as_counted(plan.config, statuses[0])) is not None:
             plan = type(plan)(dataclasses.replace(plan.config, sources=sources), plan.policy)
+        if (factor := _lane_factor(statuses, plan.config)) != plan.config.least_factor:
+            plan = type(plan)(dataclasses.replace(plan.config, least_factor=factor), plan.policy)
         for each in statuses:
             self._check(each, plan)
         _check_hosts(statuses, plan.config)
@@ -147,7 +152,7 @@ class StreamCodec:
         return cast(StreamPlan, place.plan), place.position.inner, None
 
     def _place(self, plan: Any, statuses: list[Status]) -> Place:
-        (_, position, bad_samples), _ = _restored(plan, statuses, lambda _: {})
+        (_, position, bad_samples), _ = _restored(plan, statuses, is_packed=False)
         if plan.steps is not None:  # The batch size may have changed.
             batch_idx = plan.steps - plan.remaining(position)
             position = plan.begin(position.step, position.epoch, batch_idx, position.inner)
@@ -164,9 +169,7 @@ class PackCodec(StreamCodec):
         return cast(PackedPlan, place.plan).bundles, inner.bundle.inner, _packed_text(inner)
 
     def _place(self, plan: Any, statuses: list[Status]) -> Place:
-        (_, at, bad_samples), used = _restored(
-            plan.bundles, statuses, lambda sources: _own_used(sources, statuses)
-        )
+        (_, at, bad_samples), used = _restored(plan.bundles, statuses, is_packed=True)
         position = plan.begin(at.step, at.epoch, at.batch_idx, PackProgress(at, used.copy))
         return Place(plan, position, bad_samples)
 
@@ -204,6 +207,27 @@ def _as_counted(config: StreamConfig, status: Status) -> tuple[Any, ...] | None:
     return tuple(sources) if any(map(operator.is_not, sources, config.sources)) else None
 
 
+def _lane_factor(statuses: list[Status], config: StreamConfig) -> int:
+    most = MOST_LANES // max(each.interleave for each in config.streams) if config.is_endless else 1
+    first, *others = [
+        count_in(each, "lane_factor", 1, most) if "lane_factor" in each else 1 for each in statuses
+    ]
+    if set(others) - {first}:
+        raise StatusError("The statuses are not those of one run: their lanes differ.")
+    return first
+
+
+def _as_saved(config: StreamConfig) -> StreamConfig:
+    """With all the lanes that the status has been saved with."""
+    return dataclasses.replace(config, shard_index=0, shard_count=1)
+
+
+def _heirs(config: StreamConfig, saved: StreamConfig, source: Any, lane: int) -> list[int]:
+    """This host's lanes that go on from a saved one."""
+    own = config.own_lanes(source)
+    return [each for each in range(lane, config.lanes(source), saved.lanes(source)) if each in own]
+
+
 def _check_hosts(statuses: list[Status], config: StreamConfig) -> None:
     if len(statuses) == 1:
         return
@@ -223,9 +247,9 @@ def _check_hosts(statuses: list[Status], config: StreamConfig) -> None:
 
 
 def _restored(
-    plan: StreamPlan, statuses: list[Status], used: Callable[[tuple[Lanes, ...]], dict[int, int]]
+    plan: StreamPlan, statuses: list[Status], *, is_packed: bool
 ) -> tuple[Place, dict[int, int]]:
-    """The place among the items, and what `used` says of the tokens of those that follow it."""
+    """The place among the items, and how many tokens of those that follow it are used."""
     config = plan.config
     shard = [config.shard_index, config.shard_count] if config.is_endless else None
     own = next((each for each in statuses if field_of(each, "shard") == shard), None)
@@ -235,7 +259,7 @@ def _restored(
     epoch, batch_idx = count_in(status, "epoch", 0, MOST_EPOCHS), count_in(status, "batch_idx")
     _check_epochs(config, sources, epoch)
     skip = count_in(status, "skip", 0, epoch * _MOST_NUMBER if config.carries_on else 0)
-    tokens = used(sources)
+    tokens = _own_used(config, statuses) if is_packed else {}
     done = frozenset(key for key, count in tokens.items() if count == WHOLE)
     progress = Progress(known(places), count_in(status, "samples"), skip, done)
     step, bad_samples = count_in(status, "step"), count_in(status, "bad_samples") if own else 0
@@ -256,12 +280,15 @@ def _check_epochs(config: StreamConfig, sources: tuple[Lanes, ...], epoch: int) 
 
 def _own_lanes(config: StreamConfig, statuses: list[Status]) -> tuple[Lanes, ...]:
     found: list[Lanes] = [{} for _ in config.sources]
+    before = _as_saved(config)
     for status in statuses:
         states = _expanded(field_of(status, "states"), sum(map(config.lanes, config.sources)))
         for lanes, source, saved in zip(found, config.sources, status["sources"], strict=True):
             for name, value in saved["lanes"].items():
-                if (lane := int(name)) in config.own_lanes(source):
-                    lanes[lane] = _decoded(value, lane, config.lanes(source), source, states)
+                for lane in _heirs(config, before, source, int(name)):
+                    place = _decoded(value, int(name), before.lanes(source), source, states)
+                    is_split = (count := config.lanes(source)) > before.lanes(source)
+                    lanes[lane] = heir_of(place, lane, count, source) if is_split else place
             if isinstance(source, Stream) and "0" in saved["lanes"] and 0 in lanes:
                 lanes[0] = lanes[0]._replace(carried=_carried(saved, source, lanes[0].epoch))
     for lanes, source in zip(found, config.sources, strict=True):
@@ -354,12 +381,13 @@ def _packed_text(packed: PackProgress) -> str:
     return " ".join(f"{key:x}" if used == WHOLE else f"{key:x}:{used}" for key, used in pairs)
 
 
-def _own_used(sources: tuple[Lanes, ...], statuses: list[Status]) -> dict[int, int]:
-    used = {}
+def _own_used(config: StreamConfig, statuses: list[Status]) -> dict[int, int]:
+    """A key doesn't tell which heir of its lane has the sample, so each gets it."""
+    used, before = {}, _as_saved(config)
     for status in statuses:
         for word in field_of(status, "packed").split():
             name, _, count = word.partition(":")
             source, lane = divmod((key := int(name, 16)) >> 44, 1 << 12)
-            if lane in sources[source]:
-                used[key] = _numbers(int(count))[0] if count else WHOLE
+            for heir in _heirs(config, before, config.sources[source], lane):
+                used[key + (heir - lane << 44)] = _numbers(int(count))[0] if count else WHOLE
     return used

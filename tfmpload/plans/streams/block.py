@@ -84,7 +84,7 @@ class Stored:
 
     def __init__(self, address: Any, start: int, end: int) -> None:
         self.address, self.start, self.end = address, start, end
-        self.slot: object = None
+        self.slot: Any = None
 
     def __len__(self) -> int:
         return self.end - self.start

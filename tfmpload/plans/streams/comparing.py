@@ -31,6 +31,14 @@ def leaves_of(item: Any) -> Leaves:
     return {path: (is_measure, zlib.crc32(data)) for path, is_measure, data in _leaves(item, "", 0)}
 
 
+def leaves_on_any_host(item: Any) -> Leaves:
+    """Of an absolute path only the file's name counts, as each host may have its own copy."""
+    return {
+        path: (is_measure, zlib.crc32(data.rpartition(b"/")[2] if data[:2] == b"'/" else data))
+        for path, is_measure, data in _leaves(item, "", 0)
+    }
+
+
 def digest_of(items: Iterable[Leaves]) -> int:
     return zlib.crc32(ascii([sorted(each.items()) for each in items]).encode())
 

@@ -14,12 +14,14 @@ from tfmpload.executor.failure import short_repr
 from tfmpload.plans.sampler import InOrder, Order
 from tfmpload.plans.streams.block import LaneParts, ReadOffset
 from tfmpload.plans.streams.replica import Carried
-from tfmpload.plans.streams.stream import Stream
+from tfmpload.plans.streams.stream import MOST_LANES, Stream
 from tfmpload.samples.hashing import Indices
 from tfmpload.samples.items import DRAW, EPOCH, LANE, NUMBER, PART, SOURCE, Item
 
 BLANK = b""  # In place of an item's data, where `Pack` is not to load it.
 NOTHING: Any = object()  # The item that a worker gets for that.
+
+_MANY_LANES = 16  # For each host. One more or less then makes little difference.
 
 
 class Share(NamedTuple):
@@ -89,6 +91,7 @@ class StreamConfig(Order):
     sources: tuple[Any, ...]  # Each a `Stream`, or sized.
     weights: tuple[int, ...] | None  # None without a `Mix`.
     length: int | None  # Of a `Mix`.
+    least_factor: int = 1  # The `lane_factor` of a restored status. Lanes never join again.
 
     @property
     def is_mix(self) -> bool:
@@ -117,13 +120,26 @@ class StreamConfig(Order):
         return 1 if self.is_endless else self.shard_count
 
     def lanes(self, source: Any) -> int:
+        """A stream's parts that are open at once. Each lane reads every so-manyth part."""
         if isinstance(source, Stream):
-            return source.lanes
-        return self._lanes_of_sized
+            return min(source.interleave * self.lane_factor, len(source.parts))
+        return self.common_lanes if self.is_endless else 1
 
     @functools.cached_property
-    def _lanes_of_sized(self) -> int:
-        return math.gcd(*(each.interleave for each in self.streams)) if self.is_endless else 1
+    def common_lanes(self) -> int:
+        """Of an endless source: a count that divides every stream's, if it has enough parts."""
+        return math.gcd(*(each.interleave for each in self.streams)) * self.lane_factor
+
+    @functools.cached_property
+    def lane_factor(self) -> int:
+        """Each lane is split into so many, so that the hosts of an endless source share them."""
+        if not self.is_endless:
+            return 1
+        least, interleaves = self.least_factor, [each.interleave for each in self.streams]
+        if (lanes := math.gcd(*interleaves) * least) >= _MANY_LANES * self.shard_count:
+            return least
+        wanted = self.shard_count // math.gcd(lanes, self.shard_count)
+        return least * min(wanted, MOST_LANES // (max(interleaves) * least))
 
     def own_lanes(self, source: Any) -> range:
         if not self.is_endless:
@@ -136,7 +152,8 @@ class StreamConfig(Order):
 
     def route(self, source: int, place: LanePlace) -> LaneParts:
         stream, label = self.sources[source], source if self.is_mix else None
-        order = self.random_epoch(place.epoch), len(stream.parts), stream.lanes, self.is_shuffled
+        lanes = self.lanes(stream)
+        order = self.random_epoch(place.epoch), len(stream.parts), lanes, self.is_shuffled
         return LaneParts(self.seed, label, place.epoch, *order, place.carried)
 
     def start_of(self, epoch: int) -> Places:

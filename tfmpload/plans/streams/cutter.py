@@ -89,7 +89,9 @@ class Cutter:
         return int(min(self._plan.stride, self._plan.left(self._position.inner)))
 
     def _is_fatal(self, failure: Failure) -> bool:
-        return self._policy.on_error == "raise" or failure.is_fatal
+        """A host can't know whether the others of its batch have failed to read the same items."""
+        is_shared = self._plan.config.hosts_of_a_batch > 1
+        return self._policy.on_error == "raise" or failure.is_fatal or is_shared
 
     def _blanked(self, run: ItemRun) -> ItemRun:
         """Items that `Pack` had used up before a resume need no loading."""
@@ -173,10 +175,11 @@ class Cutter:
             item, OWN_EPOCH if plan.is_endless else self._position.epoch
         )
         error = item[DATA].to_error(f"Reading {name}", index, epoch)
-        if plan.config.hosts_of_a_batch > 1:
+        if plan.config.hosts_of_a_batch > 1 and plan.policy.on_error != "raise":
             error = error.with_note(
-                "Every host reads this part. If the others could, and this one goes on, their "
-                "batches and steps no longer match. For a fault that may pass, use retries."
+                "Every shard reads this part, so on_error can't pass over it: if the others have "
+                "read it, their batches would no longer match. For a fault that may pass, use "
+                "retries. If the part is damaged, leave it out, or catch the error in read()."
             )
         return BadSample.of((plan.seed, epoch, item[DRAW], index), error, item[DATA])
 

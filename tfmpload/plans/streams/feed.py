@@ -141,7 +141,7 @@ class StreamFeed:
     ) -> None:
         self._config, self._buffer, self._is_fatal = config, buffer, is_fatal
         self._stream: Stream = config.sources[source]
-        self._number = source
+        self._number, self._lanes = source, config.lanes(self._stream)
         self._name = f"Source {source} of the Mix" if config.is_mix else "The stream"
         self._places = LaneHistory[LanePlace]({})
         self._open: dict[int, PartReader] = {}  # The lanes that have not finished the epoch.
@@ -170,8 +170,8 @@ class StreamFeed:
 
     def _open_lanes(self, epoch: int) -> None:
         config, stream, oldest = self._config, self._stream, None
-        items = min(max(stream.window // stream.lanes, _FEWEST_READ_AHEAD), _MOST_READ_AHEAD)
-        room = items, _READ_AHEAD_BYTES // (stream.lanes * len(config.streams))
+        items = min(max(stream.window // self._lanes, _FEWEST_READ_AHEAD), _MOST_READ_AHEAD)
+        room = items, _READ_AHEAD_BYTES // (self._lanes * len(config.streams))
         self._open = {}
         for number, place in self._places.now.items():
             if place.epoch == epoch:
@@ -239,7 +239,7 @@ class StreamFeed:
         """The next window, lane by lane. A share ends early at a failure, which ends its part."""
         stream, places = self._stream, self._places.now
         # The other hosts' lanes count, so that a window doesn't grow with the number of hosts.
-        lanes = len(self._open) + stream.lanes - len(places)
+        lanes = len(self._open) + self._lanes - len(places)
         quota, count, nbytes = max(stream.window // lanes, 1), 0, 0
         shares: dict[int, list[Segment]] = {}
         for number, lane in self._open.items():

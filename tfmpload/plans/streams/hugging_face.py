@@ -56,6 +56,10 @@ def is_split(dataset: Any) -> bool:
     )
 
 
+def is_split_by_node(dataset: Any) -> bool:
+    return getattr(dataset._distributed, "world_size", 1) > 1
+
+
 def is_shuffled(dataset: Any) -> bool:
     return any("Shuffled" in type(step).__name__ for step in _steps(dataset._ex_iterable))
 

@@ -150,6 +150,11 @@ class StreamPlan(HistoryPlan, Plan):
         own = rows_of_shard(len(batches[0].items), self.config.shard_index % hosts, hosts)
         return self._span(batches, *own)
 
+    def items_at(self, position: At) -> Items | None:
+        """Those of a global batch that has just been delivered, if they are still held."""
+        batch = self._track and self._track.batches.get(position.step)
+        return batch.items if batch else None
+
     def example(self, position: At) -> Span:
         assert self._track is not None
         span = self._span([self._track.batches[position.step]], 0, 1)

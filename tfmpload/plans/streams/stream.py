@@ -68,11 +68,6 @@ class Stream(checks.Settled):
             f"<{'Endless stream' if self.endless else 'Stream'} of {count} part{'s' * (count > 1)}>"
         )
 
-    @property
-    def lanes(self) -> int:
-        """The parts that are open at once. Each lane reads every so-manyth part."""
-        return min(self.interleave, len(self.parts))
-
 
 def as_stream(source: Any) -> Stream | None:
     """None for a source that has `len()` and `[i]`, or is no source at all."""
