@@ -142,6 +142,7 @@ class Loader(checks.Settled):
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch, or the rest of a restored one. `skip_epoch` and `set_status` end it."""
+        self._pipeline.prefetcher.executor.script_thread.follow_nobody()
         self._cursor.open(Consumer())
         return self._one_pass()
 
@@ -150,6 +151,7 @@ class Loader(checks.Settled):
         cursor = self._cursor
         while True:
             if (mark := self._own_mark) is None or not cursor.is_open(mark.own):
+                self._pipeline.prefetcher.executor.script_thread.follow_nobody()
                 cursor.open(Consumer(repeats=True))
                 mark = self._own_mark = Bookmark(cursor.current)
                 self._begins_epoch = True

@@ -83,6 +83,32 @@ def test_each_kind_of_change_in_the_script_and_its_modules(run_script, tmp_path)
     assert (result.stdout, result.stderr) == ("14 1\n", "")
 
 
+def test_changes_to_mime_types_and_to_a_module_that_the_script_imports_late(run_script, tmp_path):
+    (tmp_path / "late.py").write_text("SCALE = 1")
+    result = run_script("""
+        import mimetypes, os, tfmpload
+        from mimetypes import guess_type as kind_of
+        def load(item):
+            import late
+            return late.SCALE, [kind_of(name) for name in ("a.png", "a.mine", "a.png.z", "a.pz")]
+        changes = '''
+            mimetypes.init()
+            import late; late.SCALE = 2
+            mimetypes.add_type("image/mine", ".mine")
+            mimetypes.encodings_map[".z"] = "mine"
+            mimetypes.suffix_map[".pz"] = ".png.z"
+            del mimetypes.types_map[".png"]
+            mimetypes.init()
+        '''
+        with tfmpload.Pool(load, num_workers=1, setup=lambda: os.write(1, b"+")) as pool:
+            first = list(pool.map([0]))
+            for step, change in enumerate(changes.strip().splitlines()):
+                exec(change.strip())
+                assert list(pool.map([0])) == ([load(0)] if step else first), change
+    """)
+    assert result.stdout == "+" * 7  # The tables' first use is no change.
+
+
 Record = collections.namedtuple("Record", "path label")
 DATA = {
     "array": (lambda: np.zeros((3000, 20)), lambda d: d.__setitem__((1234, 7), 1)),

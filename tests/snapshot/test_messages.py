@@ -63,6 +63,24 @@ def test_a_handler_that_setup_adds_still_works(run_script, tmp_path):
     assert ((tmp_path / "worker.log").read_text(), result.stderr) == ("item 7\n", "")
 
 
+def test_loggers_that_load_sets_up_for_itself_give_each_line_once(run_script):
+    result = run_script("""
+        import logging, sys, tfmpload
+        def load(item):
+            log = logging.getLogger("late")
+            if not log.handlers:
+                log.propagate = False
+                log.addHandler(logging.StreamHandler(sys.stdout))
+            log.warning("item %d", item)
+            log.addFilter(lambda record: record.args != (3,))
+            return hasattr(logging.Logger.callHandlers, "__wrapped__")
+        load(0)
+        setup = lambda: logging.setLogRecordFactory(logging.LogRecord)
+        print(any(tfmpload.Pool(load, setup=setup, num_workers=1).map([1, 2, 3])))
+    """)
+    assert (result.stdout, result.stderr) == ("item 0\nitem 1\nitem 2\nFalse\n", "")
+
+
 def test_the_last_words_of_a_worker_arrive(make_loader, caplog, tmp_path):
     def load(item):
         if first_time(tmp_path / "once"):

@@ -54,6 +54,19 @@ def test_load_gets_an_xarray_row_with_its_labels_and_may_change_it(whole):
     assert same(source.values, VALUES)
 
 
+@pytest.mark.parametrize("form", [lambda array: array, xarray.DataArray.to_dataset])
+def test_other_rows_of_an_xarray_source_are_refused_beside_an_unchanged_array(make_loader, form):
+    scales = np.arange(20)
+
+    def make(first):
+        rows = form(maps()[first : first + 4])
+        return make_loader(rows, lambda row: scales[0], batch_size=1, num_workers=0)
+
+    make(0).set_status(status := make(0).get_status())
+    with pytest.raises(tfmpload.StatusError, match="other rows"):
+        make(2).set_status(status)
+
+
 def test_xarray_variables_whose_rows_dont_belong_together_are_refused(whole):
     square = np.arange(9).reshape(3, 3)
     both = xarray.Dataset({"a": (("time", "x"), square), "b": (("x", "time"), square.T)})

@@ -23,8 +23,7 @@ from tfmpload.samples.arrays import Array, Unfit
 from tfmpload.samples.draws import draws_for
 from tfmpload.samples.hints import followed
 from tfmpload.samples.spec import Spec, flatten
-from tfmpload.script.generators import MOST_LOOKS, Generators
-from tfmpload.snapshot.settling import postponed
+from tfmpload.script.generators import MOST_LOOKS, Generators, after_each_call
 from tfmpload.sources.columns import SHRUNK, shortest_length
 
 Outcome = tuple[int, Any, Any]  # A row, its item, and its sample or a `Failure`.
@@ -64,7 +63,7 @@ class Attempts(NamedTuple):
             try:
                 item = source[index]
                 outcome = row, item, item if load is None else load(item)
-                is_final = len(modules) == generators.modules_seen and not postponed
+                is_final = len(modules) == generators.modules_seen and not after_each_call
             except BaseException as error:
                 is_final = False
                 if item is _UNREAD:

@@ -133,6 +133,10 @@ class Port:
                 )
         self._pipeline.batcher.expect(spec, is_declared=True)
 
+    def follow_caller(self) -> None:
+        """Has the loading code get this thread's per-thread values, whichever thread reads."""
+        self._pipeline.prefetcher.executor.script_thread.follow_caller()
+
     def start_workers(self) -> None:
         """They load nothing yet, because a restore may follow."""
         self._pipeline.start(loads=False)

@@ -15,6 +15,7 @@ from tfmpload.executor import forks
 from tfmpload.executor.buffer import Buffer, Size, Work
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import CacheStats, Slot
+from tfmpload.snapshot.script_thread import ScriptThread
 
 GivesUp = Callable[[], bool]
 
@@ -37,7 +38,8 @@ class Executor(ABC):
     borrows_generators = False  # Whether the user's code draws from this process's own.
     shares_memory = True  # Whether `allocate` can give slots.
 
-    def __init__(self) -> None:
+    def __init__(self, script_thread: ScriptThread) -> None:
+        self.script_thread = script_thread
         self.cache_stats = CacheStats()  # Over all starts.
         self._buffer: Buffer | None = None
         self._pid = os.getpid()

@@ -21,6 +21,7 @@ from tfmpload.executor.protocol import (
 )
 from tfmpload.samples.arrays import Array, aligned_empty
 from tfmpload.samples.draws import with_generators_restored
+from tfmpload.snapshot.script_thread import ScriptThread
 
 
 class CallerContext:
@@ -50,10 +51,15 @@ class InlineExecutor(Executor):
     in_caller = True
 
     def __init__(self, job: Job, *, runs_user_code: bool = True) -> None:
-        super().__init__()
+        super().__init__(ScriptThread(job.parts))
         self._given, self.borrows_generators = job, runs_user_code
 
     def wait(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
+        if self.borrows_generators:
+            return self.script_thread.call(lambda: self._run(work), loads=True)
+        return self._run(work)
+
+    def _run(self, work: Work) -> bool:
         job = self._job
         drain_cache_stats()  # What is there is not this loader's.
         while not work.is_ready:
@@ -83,7 +89,7 @@ class InlineExecutor(Executor):
     def _open(self) -> Buffer:
         self._job = copy.copy(self._given)
         try:
-            with_generators_restored(self._job.setup)
+            self.script_thread.call(lambda: with_generators_restored(self._job.setup), loads=True)
         except Exception as error:
             raise WorkerError(f"Loading could not start: {error!r}") from error
         return Buffer()

@@ -36,7 +36,7 @@ class WorkerExecutor(Executor):
         *,
         can_drop: bool,
     ) -> None:
-        super().__init__()
+        super().__init__(packer.script_thread)
         self._backend, self._packer, self._options = backend, packer, options
         self._relay, self._relay_pid = Relay(packer.notices), os.getpid()
         self._can_drop = can_drop
@@ -101,10 +101,11 @@ class WorkerExecutor(Executor):
 
     def update(self, *, waits: bool = True) -> bool:
         dispatcher = self._dispatcher if self.buffer else None
-        if dispatcher is None or not self._packer.watch.has_changed(waits=waits):
+        as_script, packer = self.script_thread.call, self._packer
+        if not dispatcher or not as_script(lambda: packer.watch.has_changed(waits=waits)):
             return False
         try:
-            if (job := self._packer.repack()) is None or not dispatcher.backend.update(job):
+            if (job := as_script(packer.repack)) is None or not dispatcher.backend.update(job):
                 self.close()
         except BaseException:  # As from Ctrl-C. The packer may be ahead of the workers.
             self.close()
@@ -145,7 +146,7 @@ class WorkerExecutor(Executor):
         return True
 
     def _open(self) -> Buffer:
-        job = self._packer.pack()
+        job = self.script_thread.call(self._packer.pack)
         if self._options.backend == "ray":  # Ray sets signal handlers as it starts.
             return self._start(job)
         # Ctrl-C reaches no other thread, so nothing is left half made. `_shut_down` waits for it.

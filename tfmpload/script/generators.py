@@ -24,9 +24,12 @@ from tfmpload.script import files, kinds, turns, unseeded
 from tfmpload.script.kinds import Kind, Kinds
 from tfmpload.script.notices import Notices
 from tfmpload.script.walk import LONG, MOST_VISITS, Reach
-from tfmpload.snapshot.settling import Values, postponed
 
 MOST_LOOKS = 4  # The most times that a sample is reloaded after creating a new generator.
+
+# Called after each call of the user's code. One that returns True has that call repeated.
+# The snapshot keeps one here for as long as a library has yet to set itself up on first use.
+after_each_call: list[Callable[[], bool]] = []
 
 _MANY, _MOST = 256, 50_000  # Each costs every sample some microseconds.
 _MOST_VISITS = 2_000_000  # The walk's limit once it has found many generators.
@@ -83,7 +86,7 @@ class Generators:
 
     def missed_some(self, before_looking: Callable[[], None]) -> bool:
         """Whether the call that has just ended drew from something that had not been seeded."""
-        if postponed and Values.current.catch_up():
+        if any(check() for check in after_each_call.copy()):
             self.modules_seen = -1
             return True
         if len(sys.modules) == self.modules_seen:

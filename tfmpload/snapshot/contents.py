@@ -124,7 +124,7 @@ class Contents:
         if payload is None or (is_home and _holds_numbers(value, _MOST_DEPTH // 2)):
             outer, parts = (*outer, id(value)), []
             is_holder = per_thread.is_holder(value)
-            found = self._usage.per_thread_values(address) if is_holder else values.parts_of(value)
+            found = self._usage.thread_settings_at(address) if is_holder else values.parts_of(value)
             for name, part in found.items() if len(outer) < _MOST_DEPTH else ():
                 if id(part) not in outer:
                     inner = self._usage.setting(address.inner(name), part, setting)

@@ -53,7 +53,8 @@ def snapshot(unread: dict[str, ModuleText]) -> ImportedFiles:
         spec = files.namespace(module).get("__spec__")
         if module is main or not isinstance(spec, ModuleSpec) or not spec.has_location:
             continue
-        if (origin := str(spec.origin)).endswith(".py") and files.is_own(name):
+        origin = str(spec.origin)
+        if origin.endswith(".py") and not files.is_library(origin) and files.is_own(name):
             sources[name] = _as_imported(module, spec, os.path.realpath(origin))
         elif "." not in name:
             folder = os.path.dirname(origin)

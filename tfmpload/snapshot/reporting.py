@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import pickle
@@ -11,12 +12,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from logging.handlers import QueueHandler
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfmpload.script.walk import ATOMS
-from tfmpload.system import effects
 
 _LONGEST_TEXT = 1 << 14
 _BURST, _PER_SECOND = 10_000, 1_000  # Messages that may come at once, and in each second after.
@@ -95,38 +96,61 @@ class _ByName(type):
         return any(name == cls.wanted or name in cls.wanted for name in map(_name, other.__mro__))
 
 
-class _Reporter(threading.local):
+class _ThreadState(threading.local):
     is_muted = False
 
 
-class _Forwarder:
-    """A worker has one. Any of its threads may call it."""
+class _Forwarder(QueueHandler):
+    """The worker's one handler for all that goes to the script. Any thread may call it."""
 
     def __init__(self) -> None:
+        logging.Handler.__init__(self)  # It needs no queue.
         self.send: Callable[[bytes], None] = lambda _: None
-        self.handlers: set[tuple[str, ...]] = set()
-        self.pid = 0
-        self.thread = _Reporter()
+        self.scripts_handlers: set[tuple[str, ...]] = set()
+        self.pid = 0  # The worker's. A child that the user's code forks forwards nothing.
+        self.thread = _ThreadState()
         self._allowance, self._time = float(_BURST), time.monotonic()
         self._has_dropped = False
 
-    def call_handlers(self, original: Callable[..., None], start: Any, record: Any) -> None:
+    def route(self, record: logging.LogRecord) -> bool:
+        """The last filter of each logger. It hands the record to the handlers itself.
+
+        A module's import adds the same handlers here as in the script. Only the script's get it.
+        """
         if os.getpid() != self.pid:
-            return original(start, record)
+            return True
         if self.thread.is_muted:
-            return None
-        # A handler that the script has too, as a module has added it, gets the record only there.
-        logger, is_handled = start, False
+            return False
+        logger, is_handled = _logger_of(record), False
         while logger is not None:
             for handler in logger.handlers:
-                is_own = _describe(logger, handler) not in self.handlers
+                is_own = _describe(logger, handler) not in self.scripts_handlers
                 if is_own and not isinstance(handler, logging.NullHandler):
                     is_handled = True
                     if record.levelno >= handler.level:
                         handler.handle(record)
             logger = logger.parent if logger.propagate else None
         if self._is_allowed():
-            self.send(pickle.dumps(Logged(_portable(record), is_handled)))
+            self.send(pickle.dumps(Logged(vars(self.prepare(record)), is_handled)))
+        return False
+
+    def format(self, record: logging.LogRecord) -> str:
+        try:
+            return record.getMessage()
+        except Exception as error:
+            return f"{record.msg} (its arguments don't fit: {error})"
+
+    def prepare(self, record: logging.LogRecord) -> Any:
+        """A copy that holds only text and numbers, as the script may lack the worker's classes."""
+        copy = super().prepare(record)
+        copy.stack_info, copy.exc_text = record.stack_info, record.exc_text
+        if record.exc_info:
+            copy.exc_text = logging.Formatter().formatException(record.exc_info)[-_LONGEST_TEXT:]
+        for name, value in vars(copy).items():
+            if type(value) not in ATOMS or type(value) is str:
+                is_number = isinstance(value, (np.bool_, np.integer, np.float32, np.float64))
+                setattr(copy, name, value.item() if is_number else str(value)[:_LONGEST_TEXT])
+        return copy
 
     def show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:
         if os.getpid() != self.pid:
@@ -149,35 +173,41 @@ class _Forwarder:
         return False
 
 
-def _portable(record: logging.LogRecord) -> dict[str, Any]:
-    """As text and numbers: the script may lack the classes of the arguments."""
-    try:
-        text = record.getMessage()
-    except Exception as error:
-        text = f"{record.msg} (its arguments don't fit: {error})"
-    fields: dict[str, Any] = {**vars(record), "msg": text, "args": None, "exc_info": None}
-    if record.exc_info:
-        fields["exc_text"] = logging.Formatter().formatException(record.exc_info)[-_LONGEST_TEXT:]
-    for name, value in fields.items():
-        if type(value) not in ATOMS or type(value) is str:
-            is_number = isinstance(value, (np.bool_, np.integer, np.float32, np.float64))
-            fields[name] = value.item() if is_number else str(value)[:_LONGEST_TEXT]
-    return fields
-
-
 _forwarder = _Forwarder()
+
+
+def _logger_of(record: logging.LogRecord) -> logging.Logger | None:
+    found = logging.root.manager.loggerDict.get(record.name, logging.root)
+    return found if isinstance(found, logging.Logger) and found.name == record.name else None
+
+
+def _routed_record(factory: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Makes a record, and sees to it that its logger ends with the forwarder's filter.
+
+    A handler on the root would disable `basicConfig`, and miss the loggers that don't propagate.
+    """
+    record, route = factory(*arguments, **options), _forwarder.route
+    if (logger := _logger_of(record)) is not None and logger.filters[-1:] != [route]:
+        logger.filters = [*(each for each in logger.filters if each != route), route]
+    return record
+
+
+def route_records() -> None:
+    """Call it again after the user's imports and `setup`, which may have set another factory."""
+    if getattr(factory := logging.getLogRecordFactory(), "func", None) is not _routed_record:
+        logging.setLogRecordFactory(functools.partial(_routed_record, factory))
 
 
 def connect(send: Callable[[bytes], None]) -> None:
     """In a worker. From now on its messages go to `send`, each as a pickle."""
     _forwarder.send, _forwarder.pid = send, os.getpid()
-    effects.wrap(logging.Logger, "callHandlers", _forwarder.call_handlers)
+    route_records()
     warnings.showwarning = _forwarder.show_warning  # type: ignore[assignment]
 
 
 def expect_handlers(given: Rules) -> None:
     """Before the user's modules are imported. Their `basicConfig` must not open the log anew."""
-    _forwarder.handlers = given.handlers
+    _forwarder.scripts_handlers = given.handlers
     if any(name == "root" for name, *_ in given.handlers) and not logging.root.handlers:
         logging.root.addHandler(logging.NullHandler())
 

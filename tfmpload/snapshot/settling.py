@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from tfmpload.errors import WorkerError
 from tfmpload.script import files
+from tfmpload.script.generators import after_each_call
 from tfmpload.script.walk import dispatcher_in
 from tfmpload.snapshot import per_thread, syntax
 from tfmpload.snapshot.importing import text_of
@@ -29,9 +30,6 @@ from tfmpload.snapshot.values import (
     kind_of,
     role_of,
 )
-
-# Flags such as `ready`, which the worker's own first use will set, each with its value until then.
-postponed: dict[Address, tuple[Any, Setting]] = {}
 
 _is_own: dict[Address, bool] = {}  # Whether the worker keeps its own value. Decided at the import.
 _lock = threading.RLock()
@@ -65,7 +63,9 @@ class Values:
         self._deleted: list[Address] = []
         self._is_unpickled = self._is_set_up = False
         self._descriptors = {number for number in range(64) if role_of(number)}  # tfmpload's own.
-        postponed.clear()
+        # Flags such as `ready`, which the worker's own first use will set, with their old values.
+        self._postponed: dict[Address, tuple[Any, Setting]] = {}
+        after_each_call.clear()
         Values.current = self
 
     def apply(self) -> None:
@@ -113,7 +113,8 @@ class Values:
         elif type(own) is type(value) and own == value:
             return
         elif setting.is_lazy and (not own or own == -1):
-            postponed[address] = own, setting
+            self._postponed[address] = own, setting
+            after_each_call[:] = [self._after_first_use]
         elif setting.role == "address" and (value >= HIGH_ADDRESS or _may_be_from_c(address)):
             self._lost.append(setting)
         else:
@@ -125,20 +126,22 @@ class Values:
         self._given = [pair for pair in self._given if pair[0].address.get() is pair[1]]
         self._refuse_lost()
 
-    def catch_up(self) -> bool:
-        """After a first use, puts back what the script had. True if that has changed anything."""
+    def _after_first_use(self) -> bool:
+        """Puts back the script's values that a set-up has overwritten. True if there were any."""
         with _lock:
-            done = [pair for address, pair in postponed.items() if address.get() is not pair[0]]
+            done = [pair for at, pair in self._postponed.items() if at.get() is not pair[0]]
             if not done:
                 return False
             modules = {setting.address.module for _, setting in done}
             again = [setting for setting, _ in self._given if setting.address.module in modules]
             before = len(self._given)
             for _, setting in done:
-                del postponed[setting.address], _is_own[setting.address]
+                del self._postponed[setting.address], _is_own[setting.address]
                 again.append(setting._replace(is_lazy=False))
             for setting in again:
                 self.settle(setting, in_place=True)
+            if not self._postponed:
+                after_each_call.clear()
             return len(self._given) > before
 
     def _settle_object(self, setting: Setting, own: Any, in_place: bool) -> None:

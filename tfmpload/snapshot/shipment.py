@@ -9,13 +9,15 @@ import sys
 from typing import Any, NamedTuple
 
 from tfmpload.errors import WorkerError
+from tfmpload.script import files
 from tfmpload.script.notices import Notices
 from tfmpload.script.walk import Reach
-from tfmpload.snapshot import importing, libraries, pickling, reporting, values
+from tfmpload.snapshot import configuration, importing, libraries, pickling, reporting, values
 from tfmpload.snapshot.changes import ChangeWatch, hdf5_stamp
 from tfmpload.snapshot.contents import Contents, Deferred, Shippable
 from tfmpload.snapshot.importing import ImportedFiles, InFile, ModuleText
 from tfmpload.snapshot.payload import Payload
+from tfmpload.snapshot.script_thread import ScriptThread
 from tfmpload.snapshot.settling import Values
 from tfmpload.snapshot.usage import Usage, changed_by_script
 from tfmpload.snapshot.values import Address
@@ -42,6 +44,7 @@ class Shipper:
 
     Attributes:
         watch: Tells whether anything has changed since the latest `pack`.
+        script_thread: Call `pack`, `repack` and the watch through this.
     """
 
     watch: ChangeWatch
@@ -51,6 +54,7 @@ class Shipper:
         self._job, self._is_remote = job, is_remote
         self._unread: dict[str, ModuleText] = {}
         self._basis: dict[object, object] = {}  # What a worker can't change once it runs.
+        self.script_thread = ScriptThread(job.parts)
 
     def snapshot(self) -> ImportedFiles:
         """Of the user's files. Call it early: an edit after the first call does no harm."""
@@ -84,6 +88,7 @@ class Shipper:
             job = job.with_source(map_columns(job.parts["source"], packed))
         usage = Usage(job.parts, taken)
         contents = Contents(usage)
+        self.script_thread.add_holders(usage.reach)
         pickled, needed, sent = contents.pickled(job), set[str](), taken
         # The values of a module may refer to further ones.
         while more := importing.with_their_imports(contents.modules, taken) - needed:
@@ -100,7 +105,7 @@ class Shipper:
             contents.keep_secrets_outside(packages)
         else:
             contents.add_values_of(taken.modules.keys() - needed)
-        switches = libraries.switches(usage.reach, packages)
+        switches = libraries.switches(usage.modules_with_switches, usage.reach, packages)
         per_thread = {address: parts for address, parts in contents.per_thread.items() if parts}
         early = [address.module for address in per_thread]
         surroundings = _Surroundings(list(sys.argv), sent, switches, reporting.rules(), early)
@@ -109,15 +114,22 @@ class Shipper:
         )
         watched = _Watched(self._job, usage, list(contents.per_thread))
         self.watch = ChangeWatch(watched.read, contents.handles)
-        return shipment, taken, usage, {**_open_files(usage), (): pickle.dumps(per_thread)}
+        # A worker's threads get their values and options as they start.
+        of_threads = {(name, "options"): switches.options.get(name) for name in watched.per_thread}
+        fixed = _open_files(usage) | of_threads | {(): pickle.dumps(per_thread)}
+        return shipment, taken, usage, fixed
 
 
 class _Watched:
     """What a change may come through. The code can come to use anything else only by way of it."""
 
-    def __init__(self, job: Shippable, usage: Usage, per_thread: list[Address]) -> None:
-        self._parts, self._usage, self._per_thread = job.parts, usage, per_thread
-        self._configured = libraries.configured(usage.used)
+    def __init__(self, job: Shippable, usage: Usage, holders: list[Address]) -> None:
+        self._parts, self._usage, self._holders = job.parts, usage, holders
+        self._configured = list(configuration.read(configuration.LIBRARIES))
+        if not any(name.partition(".")[0] == "torch" for name in usage.reach.libraries):
+            # Keras turns gradients on and off all the time.
+            self._configured = [name for name in self._configured if name != "torch.autograd"]
+        self.per_thread = [name for name in self._configured if name in configuration.PER_THREAD]
 
     def read(self) -> list[Any]:
         usage, modules = self._usage, self._usage.used.modules
@@ -128,13 +140,19 @@ class _Watched:
             self._parts,
             [(str(address), value) for address, value in members if usage.is_watched(address)],
             [(str(address), address.get()) for address in patched],
-            [usage.per_thread_values(address) for address in self._per_thread],
+            [usage.thread_settings_at(address) for address in self._holders],
             # A reload makes a new spec. IPython's autoreload may only give a function new code.
             [id(module.__spec__) for module in modules.values()],
             [hash(function.__code__) for function in usage.functions],
-            libraries.state(usage.used, self._configured),
+            libraries.switches_in_reach(usage.used),
+            configuration.read(self._configured),
+            [name for name in usage.late_imports if _may_hold_settings(name)],
             _environment(usage),
         ]
+
+
+def _may_hold_settings(name: str) -> bool:
+    return name in sys.modules and (name in configuration.LIBRARIES or files.is_own(name))
 
 
 def _environment(usage: Usage) -> dict[object, object]:
@@ -180,6 +198,8 @@ def _unpack(surroundings: _Surroundings, contents: Payload) -> Shippable:
 def start(shipment: Payload) -> Any:
     """In a worker: the job, ready to run."""
     job: Shippable = shipment.open()
+    reporting.route_records()
     job.setup()
+    reporting.route_records()
     Values.current.finish()
     return job

@@ -8,17 +8,15 @@ import functools
 import itertools
 import re
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
-from tfmpload.snapshot.per_thread import VALUE
-
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ASKS_FOR_ACCELERATOR = re.compile(r"\.(cuda|mps|xpu)\.|_devices\(|gpu_available\(|VISIBLE_DEVICES")
 
 
 @functools.lru_cache(maxsize=2)
-def _top(text: bytes) -> list[ast.stmt]:
-    """Empty for a text that doesn't parse."""
+def parsed(text: bytes) -> list[ast.stmt]:
+    """The statements at its top. Empty for a text that doesn't parse."""
     try:
         return ast.parse(text).body
     except (SyntaxError, ValueError):
@@ -27,7 +25,7 @@ def _top(text: bytes) -> list[ast.stmt]:
 
 def _statements(text: bytes) -> list[ast.stmt]:
     """At any depth."""
-    found: list[Any] = list(_top(text))
+    found: list[Any] = list(parsed(text))
     for node in found:
         for field in ("body", "orelse", "finalbody", "handlers", "cases"):
             found += getattr(node, field, ())
@@ -54,14 +52,16 @@ def changed_names(text: bytes) -> list[tuple[tuple[str, ...], str]]:
     """Dotted names, each with what the text may do to it: "setattr", "delattr" or "mutate"."""
     found = set()
     for node in _statements(text):
-        action = "delattr" if isinstance(node, ast.Delete) else "setattr"
-        for target in node.targets if isinstance(node, ast.Delete) else _targets(node):
-            found.add((_dotted(target), action if isinstance(target, ast.Attribute) else "mutate"))
+        action, targets = "setattr", [target for target, _ in assigned(node)]
+        if isinstance(node, ast.Delete):
+            action, targets = "delattr", node.targets
+        for target in targets:
+            found.add((dotted(target), action if isinstance(target, ast.Attribute) else "mutate"))
         if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-            if (called := _dotted(call.func)) in [("setattr",), ("delattr",)] and call.args[1:]:
+            if (called := dotted(call.func)) in [("setattr",), ("delattr",)] and call.args[1:]:
                 given = getattr(call.args[1], "value", None)
                 names = [given] if isinstance(given, str) else _quoted_words(text)
-                found.update(((*_dotted(call.args[0]), name), called[0]) for name in names)
+                found.update(((*dotted(call.args[0]), name), called[0]) for name in names)
             else:
                 found.add((called[:-1], "mutate"))
     return sorted(each for each in found if len(each[0]) > 1)
@@ -70,54 +70,10 @@ def changed_names(text: bytes) -> list[tuple[tuple[str, ...], str]]:
 @functools.lru_cache(maxsize=4096)
 def defined_names(text: bytes) -> list[str]:
     """Those that a module assigns or defines at its top, under no condition."""
-    top = _top(text)
-    targets = [target for node in top if getattr(node, "value", 0) for target in _targets(node)]
+    top = parsed(text)
+    targets = [target for node in top for target, _ in assigned(node)]
     names = [target.id for target in targets if isinstance(target, ast.Name)]
-    return names + [node.name for node in top if isinstance(node, (ast.ClassDef, *_FUNCTIONS))]
-
-
-class Assignment(NamedTuple):
-    """A place that sets a thread-local attribute, or a context variable."""
-
-    function: str  # Empty outside of one.
-    name: str  # Empty if it is computed.
-    is_argument: bool
-    value: ast.AST
-
-    def is_call(self) -> bool:
-        return any(isinstance(node, ast.Call) for node in ast.walk(self.value))
-
-    def may_give(self, value: Any) -> bool:
-        given = self.value.value if isinstance(self.value, ast.Constant) else value
-        return given is value or (type(given) is type(value) and given == value)
-
-
-@functools.lru_cache(maxsize=4096)
-def stores(text: bytes, variable: str) -> list[Assignment]:
-    """Into the `threading.local` or context variable of this name."""
-    found: list[Assignment] = []
-    nodes: list[Any] = [(node, None) for node in _top(text)] if variable.encode() in text else []
-    for node, function in nodes:
-        function = node if isinstance(node, _FUNCTIONS) else function
-        nodes += [(child, function) for child in ast.iter_child_nodes(node)]
-        for name, value in _stored_by(node, variable):
-            signature = ast.walk(function.args) if function else ()
-            is_argument = getattr(value, "id", "") in [getattr(a, "arg", 0) for a in signature]
-            found.append(Assignment(function.name if function else "", name, is_argument, value))
-    return found
-
-
-def _stored_by(node: Any, variable: str) -> list[tuple[str, ast.AST]]:
-    if isinstance(node, ast.Call) and node.args:
-        called = _dotted(node.func)
-        if called[-2:] == (variable, "set"):
-            return [(VALUE, node.args[0])]
-        if called in [("setattr",), ("vars",)] and _dotted(node.args[0])[-1] == variable:
-            return [("", node)]
-    if isinstance(node, ast.Attribute) and _dotted(node)[-2:] == (variable, "__dict__"):
-        return [("", node)]
-    targets = [each for each in _targets(node) if isinstance(each, ast.Attribute)]
-    return [(t.attr, node.value or node) for t in targets if _dotted(t.value)[-1] == variable]
+    return names + [node.name for node in top if isinstance(node, (ast.ClassDef, *FUNCTIONS))]
 
 
 def is_computed(text: bytes, name: str) -> bool:
@@ -141,34 +97,36 @@ def asks_for_accelerator(text: bytes, name: str) -> bool:
 def _sources(text: bytes, name: str) -> list[ast.AST]:
     """What is assigned to the name, the conditions for that, and a function of that name."""
 
-    def assigns(node: ast.stmt) -> bool:
-        return any(_dotted(target)[-1:] == (name,) for target in _targets(node))
+    def values_in(node: ast.stmt) -> list[ast.AST]:
+        return [value for target, value in assigned(node) if dotted(target)[-1] == name]
 
-    found: list[Any] = []
+    found: list[ast.AST] = []
     for node in _statements(text):
-        if assigns(node):
-            value, targets = getattr(node, "value", None), _targets(node)
-            parts = getattr(value, "elts", [])  # As in `a, b = 1, f()`.
-            parts = parts if len(parts) == len(targets) else [value] * len(targets)
-            found += [parts[n] for n, target in enumerate(targets) if _dotted(target)[-1] == name]
-        elif isinstance(node, ast.If) and any(map(assigns, [*node.body, *node.orelse])):
+        found += values_in(node)
+        if isinstance(node, ast.If) and any(map(values_in, [*node.body, *node.orelse])):
             found.append(node.test)
         elif isinstance(node, ast.FunctionDef) and node.name == name:
             found.append(node)
-    return list(filter(None, found))
+    return found
 
 
-def _targets(node: ast.stmt) -> list[ast.expr]:
-    targets = [node.target] if isinstance(node, (ast.AugAssign, ast.AnnAssign)) else []
-    whole = node.targets if isinstance(node, ast.Assign) else targets
-    return [part for target in whole for part in getattr(target, "elts", [target])]
+def assigned(node: Any) -> list[tuple[ast.expr, ast.AST]]:
+    """Each target of an assignment with its value, also in `a, b = 1, f()`."""
+    if not isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign)) or node.value is None:
+        return []
+    found: list[tuple[ast.expr, ast.AST]] = []
+    for whole in node.targets if isinstance(node, ast.Assign) else [node.target]:
+        targets, parts = getattr(whole, "elts", [whole]), getattr(node.value, "elts", [])
+        is_paired = targets != [whole] and len(parts) == len(targets)
+        found += zip(targets, parts if is_paired else itertools.repeat(node.value), strict=False)
+    return found
 
 
-def _dotted(node: ast.expr) -> tuple[str, ...]:
+def dotted(node: ast.expr) -> tuple[str, ...]:
     if isinstance(node, ast.Attribute):
-        return (*_dotted(node.value), node.attr)
+        return (*dotted(node.value), node.attr)
     if isinstance(node, ast.Subscript):
-        return _dotted(node.value)
+        return dotted(node.value)
     return (getattr(node, "id", ""),)
 
 

@@ -7,6 +7,7 @@ import linecache
 import sys
 import types
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from tfmpload.script import files
@@ -26,6 +27,7 @@ class Usage:
         reach: All that the code may come upon.
         used: Of that, what it mentions by name.
         patched: What the user's code has changed in libraries.
+        late_imports: The modules that the code imports as it runs, and the script has not so far.
     """
 
     def __init__(self, parts: Mapping[str, Any], taken: ImportedFiles) -> None:
@@ -41,6 +43,8 @@ class Usage:
         names = {name for code in self._codes for name in code.co_names}
         self.reach, self.used = Reach(roots), Reach(roots, by_names=names)
         self.reach.names |= names
+        stems = {Path(path).stem for path in taken.unread}
+        self.late_imports = sorted((self.reach.imports | stems) - sys.modules.keys())
         self._looks_up = not self.used.names.isdisjoint(_LOOK_UP_BY_STRING)
         self.functions = [v.value for v in self.used.visits if type(v.value) is types.FunctionType]
         for function in filter(self._is_called, self.functions):
@@ -48,7 +52,8 @@ class Usage:
         self._names = self.used.names | {function.__name__ for function in self.functions}
         changed = [*changed_by_script(), *_changed_by_modules(self._texts)]
         self._assigned = dict.fromkeys(changed)
-        changed += libraries.functions_of_the_script()
+        self.modules_with_switches = libraries.modules_with_switches()
+        changed += libraries.functions_of_the_script(self.modules_with_switches)
         self.patched = [a for a in dict.fromkeys(changed) if libraries.is_patchable(a.module)]
 
     def values_of(self, name: str) -> Iterator[tuple[Address, Any]]:
@@ -69,35 +74,20 @@ class Usage:
             if is_new and (address.get() is not MISSING or may_miss or self.is_named(address)):
                 yield address, address.get()
 
-    def per_thread_values(self, address: Address) -> dict[str, Any]:
-        """Of the `threading.local` or context variable there, without what is only cached in it."""
-        holder, variable = address.get(), str(address.variable().names[-1])
-        if not per_thread.is_holder(holder) or not (found := per_thread.entries(holder)):
+    def thread_settings(self, holder: Any, variable: str, found: dict[str, Any]) -> dict[str, Any]:
+        """Of the entries of a context variable or `threading.local`, those that are no cache."""
+        if not found:
             return {}
-        texts = [self._texts.get(name, b"") for name in {address.module, *self.used.modules}]
-        texts += self._unread_texts
-        in_modules = [store for text in texts for store in syntax.stores(text, variable)]
-        methods = syntax.stores(self._texts.get(type(holder).__module__, b""), "self")
-        in_modules += [store for store in methods if hasattr(type(holder), store.function)]
-        in_script = [store for text in _script_texts() for store in syntax.stores(text, variable)]
+        texts = [self._texts.get(name, b"") for name in self.reach.modules]
+        texts += [*self._unread_texts, *_script_texts()]
+        loading = {code.co_name for code in self._codes}
+        return per_thread.settings_in(found, type(holder), variable, texts, loading)
 
-        # What the loading code sets is a cache. It may do so through an alias.
-        loading = {"__init__", *(code.co_name for code in self._codes)}
-        cached = {store.name for store in [*in_modules, *in_script] if store.function in loading}
-        users = [code for code in self._codes if variable in code.co_names]
-        cached.update(name for name in found if syntax.setters(users, name))
-
-        # But that is only a default if the script sets the name too: itself, or through a setter.
-        makers = {store.function for store in in_modules if store.is_call()}
-        by_script = [store for store in in_script if store.function not in loading] + [
-            store
-            for store in in_modules
-            if store.function not in makers
-            and (store.is_argument or store.function not in loading)
-            and values.is_plain(found.get(store.name))
-        ]
-        chosen = {store.name for store in by_script if store.may_give(found.get(store.name))}
-        return {n: v for n, v in found.items() if n in chosen or cached.isdisjoint({n, ""})}
+    def thread_settings_at(self, address: Address) -> dict[str, Any]:
+        if not per_thread.is_holder(holder := address.get()):
+            return {}
+        variable = str(address.variable().names[-1])
+        return self.thread_settings(holder, variable, per_thread.entries(holder))
 
     def is_named(self, address: Address) -> bool:
         """Whether any code within reach may read it. That is wider than `is_used`."""

@@ -30,6 +30,7 @@ _LIBRARY_TABLES = (
     ("pandas", "Series"),
     ("polars", "DataFrame"),
     ("h5py", "Dataset"),
+    ("xarray", "DataArray"),
 )
 
 

@@ -37,6 +37,8 @@ def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
     found = routes(epochs.dataset)
     if getattr(epochs.adapter, "repeats", False):
         found = [route._replace(steps=("Repeat",)) for route in found]
+    for route in found:
+        port_of(route.loader).follow_caller()
     if caller == "predict" and any(port_of(each.loader).on_error == "replace" for each in found):
         raise ValueError(
             "With on_error='replace', predict would give a bad sample another one's prediction. "

@@ -29,6 +29,7 @@ def _opened(original: Callable[[Any], Any], dataset: Any) -> Any:
     is_eager = tf.executing_eagerly()
     can_count = is_eager and type(iterator) is OwnedIterator
     for route in routes(dataset):
+        port_of(route.loader).follow_caller()
         consumer = Consumer(route.repeats, holder=route.holder)
         if port_of(route.loader).cursor.open(consumer) and route.holder and is_eager:
             consumer.taken = 0 if can_count and not route.obstacle else None
