@@ -43,7 +43,7 @@ def _stall(gigabytes: float, seconds_between: float) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.checkpoint", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks checkpoint", description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=1.0)
     parser.add_argument("--between", type=float, default=6.0, help="seconds from save to save")
     parser.add_argument("--runs", type=int, default=3)

@@ -1,6 +1,6 @@
 """`fit` of a model that does next to nothing, fed by each loader, on Keras's current backend.
 
-Run it as `KERAS_BACKEND=jax python -m benchmarks.fit`. With a GPU, `--resnet` trains a ResNet-50
+Run it as `KERAS_BACKEND=jax python -m benchmarks fit`. With a GPU, `--resnet` trains a ResNet-50
 instead, and `--cores` scales the loaders.
 """
 
@@ -133,7 +133,7 @@ def _trials(workload: Workload, cores: int, resnet: bool) -> list[Trial]:
 
 def main() -> None:
     names = ["large", "tiny", "jpeg", "python"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks fit", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5)

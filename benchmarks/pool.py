@@ -1,6 +1,6 @@
 """`tfmpload.Pool.map` against `multiprocessing.Pool.imap`, for results that are large arrays.
 
-Run it as `python -m benchmarks.pool`.
+Run it as `python -m benchmarks pool`.
 """
 
 import argparse

@@ -37,7 +37,7 @@ def _share(loader: Loader, workload: Workload, settings: Settings, seconds: floa
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.share", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks share", description=__doc__)
     usual = [name for name in MODULES if name not in ON_REQUEST]
     parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
     parser.add_argument("--loaders", nargs="+", choices=MODULES, default=usual)

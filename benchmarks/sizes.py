@@ -14,7 +14,7 @@ _SERIAL = {"calls": 0, "prefetch": 0}  # A contender only where batches are smal
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sizes", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks sizes", description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[1, 4, 16, 128], metavar="SIZE")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.2, help="timed in each run")

@@ -65,7 +65,7 @@ def megabytes(loader: tfmpload.Loader) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks soak", description=__doc__)
     parser.add_argument("--kills", type=int, default=1000, help="at least so many (default: 1000)")
     parser.add_argument("--batches", type=int, default=100_000, help="likewise (default: 100000)")
     parser.add_argument("--threads", type=int, default=1, help="threads_per_worker (default: 1)")

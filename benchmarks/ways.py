@@ -14,7 +14,7 @@ _WAYS = {"tiny": ("rows", "shard", "string", "collate"), "large": ("rows", "coll
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ways", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks ways", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=_WAYS, default=list(_WAYS))
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.2, help="timed in each run")

@@ -1,1 +1,1 @@
-"""Whole jobs as users write them. Run it as `python -m benchmarks.jobs`."""
+"""Whole jobs as users write them. Run it as `python -m benchmarks jobs`."""

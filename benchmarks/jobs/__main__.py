@@ -68,7 +68,7 @@ def _fetching(make: Callable[..., Any], port: int, **settings: Any) -> tuple[str
 
 def main() -> None:
     jobs = ["photos", "short", "sleep", "http", "workers"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks jobs", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows with it in their name")
     parser.add_argument("--runs", type=int, default=3)

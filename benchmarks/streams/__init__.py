@@ -1,1 +1,1 @@
-"""Streams beside other loaders. Run it as `python -m benchmarks.streams`."""
+"""Streams beside other loaders. Run it as `python -m benchmarks streams`."""

@@ -112,7 +112,7 @@ def print_resumes(files: list[str], folder: Path, runs: int) -> None:
 
 def main() -> None:
     jobs = ["tokens", "generator", "small", "resume"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.streams", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks streams", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--loaders", nargs="+", help="by default, all")
     parser.add_argument("--runs", type=int, default=3)
