@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
+from operator import length_hint
 from time import monotonic
 from typing import Any
 
@@ -18,13 +19,14 @@ from tfmpload.executor.failure import ErrorPolicy, Failure
 from tfmpload.executor.functions import is_async, set_up
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.samples.arrays import Array
-from tfmpload.samples.draws import has_several_threads
+from tfmpload.samples.draws import has_several_threads, is_worker
 from tfmpload.samples.hints import needs_coercion
 from tfmpload.samples.mismatch import difference
 from tfmpload.samples.spec import Spec
 from tfmpload.samples.writer import quick_writer, write_leaves
 from tfmpload.script.generators import Generators
 from tfmpload.script.turns import in_one_turn
+from tfmpload.snapshot import data_files
 from tfmpload.sources.columns import is_plain
 from tfmpload.sources.guard import guarded
 
@@ -47,6 +49,8 @@ class BatchJob:
 
     def setup(self) -> None:
         options = self.options
+        if is_worker():
+            data_files.start_noting()
         parts = set_up(self.parts)
         self._gatherer = options.gatherer()
         self.generators = self._generators_of(parts)
@@ -61,6 +65,10 @@ class BatchJob:
         into = None if options.collate_is_users else getattr(options.collate, "into", None)
         self._attempts = Attempts(source, load, combine, self.policy, self.generators, into)
         self._prepare(parts)
+        self._source = source
+        if is_worker() and (len(parts) > 1 or not is_plain(options.source)):
+            noting = data_files.NamedFiles.around(source, parts, length_hint(options.source))
+            self._attempts = self._attempts._replace(source=noting)
         self._prober = Prober(self._attempts, {name: parts.get(name) for name in _LOADING})
 
     def _generators_of(self, parts: dict[str, Any]) -> Generators:
@@ -72,12 +80,14 @@ class BatchJob:
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Loaded | None]]:
         self._prober.before(task, context)
         began, rows = monotonic(), 0
-        for count, loaded in self._load(task, context):
+        for count, loaded in data_files.reported(task.id, self._load(task, context)):
             if fault := self._prober.after(task, context, task.rows[rows : rows + count]):
                 loaded = Loaded(failures=[(row, fault) for row in task.rows[rows : rows + count]])
             rows += count
             yield count, loaded
         self._prober.count(monotonic() - began)
+        if type(source := self._attempts.source) is data_files.NamedFiles and source.is_idle:
+            self._attempts = self._attempts._replace(source=self._source)
 
     def _load(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Loaded | None]]:
         request: Request = task.body

@@ -293,7 +293,10 @@ class Prefetcher:
         return self._after_look is not None and self._after_look.has_changed()
 
     def _is_stale(self, *, waits: bool) -> bool:
-        """Whether a change in large data has come to light. Raises if that is too late."""
+        """Whether a change in a file or in large data has come to light. Raises if too late."""
+        if self.executor.has_read_old_files():
+            self._is_plan_stale = True
+            return True
         if (changed := self.executor.missed_change(waits=waits)) is None:
             return False
         self._may_have_changed = self._compares_all = True

@@ -18,8 +18,10 @@ from tfmpload.plans.streams.config import BLANK, NOTHING
 from tfmpload.plans.streams.opening import StreamCode
 from tfmpload.plans.streams.reading import OpenLanes, names_of_code
 from tfmpload.plans.streams.seeds import UserSeeds
+from tfmpload.samples.draws import is_worker
 from tfmpload.samples.items import DATA, NUMBER, SOURCE, Item
 from tfmpload.script.generators import Generators
+from tfmpload.snapshot import data_files
 from tfmpload.sources.arrow_values import Restore
 from tfmpload.sources.columns import Composite
 from tfmpload.sources.guard import guarded
@@ -66,8 +68,8 @@ class StreamJob(BatchJob):
 
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Any]]:
         if type(task.body) is Read:
-            return self._readers.run(task, context)
-        self._attempts.source.view = context.view  # All of a worker's threads see the same.
+            return data_files.reported(task.id, self._readers.run(task, context))
+        self._source.view = context.view  # All of a worker's threads see the same.
         return super().run(task, context)
 
     def _generators_of(self, parts: dict[str, Any]) -> Generators:
@@ -84,6 +86,8 @@ class StreamJob(BatchJob):
         for source, column in enumerate(columns):
             if (name := read_name(source, len(columns))) in parts:
                 own = guarded(column, self.generators.key_types)
+                if is_worker():
+                    own = data_files.NamedFiles.around(own, {name: parts[name]})
                 streams[source] = StreamCode(name, own, parts[name], self.generators, self._seeds)
         self._readers = OpenLanes(streams, self.policy.retries, names_of_code(self._name, parts))
         if self._load_through is not None:

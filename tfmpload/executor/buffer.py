@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import Counter, deque
@@ -52,6 +53,7 @@ class Work(ABC):
         self.waiting = list(range(rows))  # Always sorted.
         self.crashed: set[int] = set()  # Rows that were running when a worker was lost.
         self.cancelled = False
+        self.created = time.monotonic()
         self._crash_counts: Counter[tuple[int, bool]] | None = None
 
     @property

@@ -111,6 +111,10 @@ class Executor(ABC):
         """What has turned out to be changed since the latest `update`, if anything has."""
         return None
 
+    def has_read_old_files(self) -> bool:
+        """Whether work that was under way at the latest `update` has read a rewritten file."""
+        return False
+
     def figures(self) -> Figures:
         return Figures()
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from tfmpload.errors import Error, WorkerError
 from tfmpload.executor import resources
-from tfmpload.executor.buffer import Buffer, Size, Work
+from tfmpload.executor.buffer import Buffer, Size, Work, task_ids
 from tfmpload.executor.dispatcher import Dispatcher
 from tfmpload.executor.executor import Executor, Figures, GivesUp
 from tfmpload.executor.forks import ProcessLock
@@ -102,8 +102,12 @@ class WorkerExecutor(Executor):
     def update(self, *, waits: bool = True) -> bool:
         dispatcher = self._dispatcher if self.buffer else None
         as_script, packer = self.script_thread.call, self._packer
-        if not dispatcher or not as_script(lambda: packer.watch.has_changed(waits=waits)):
+        if dispatcher is None:
             return False
+        since = min([work.created for work in dispatcher.buffer.entries()], default=math.inf)
+        has_new_files = self._relay.files.begin_pass(since, next(task_ids))
+        if not as_script(lambda: packer.watch.has_changed(waits=waits)):
+            return has_new_files
         try:
             if (job := as_script(packer.repack)) is None or not dispatcher.backend.update(job):
                 self.close()
@@ -114,6 +118,9 @@ class WorkerExecutor(Executor):
 
     def missed_change(self, *, waits: bool) -> str | None:
         return self._packer.watch.missed(waits=waits) if self.buffer else None
+
+    def has_read_old_files(self) -> bool:
+        return self._relay.files.has_late_change()
 
     def figures(self) -> Figures:
         if (dispatcher := self._dispatcher) is None or self.buffer is None:
@@ -169,7 +176,7 @@ class WorkerExecutor(Executor):
         backend = self._backend(job, self._options.threads)
         if self._relay_pid != os.getpid():  # Its thread has stayed behind in a fork's parent.
             self._relay, self._relay_pid = Relay(self._packer.notices), os.getpid()
-        self._relay.checksums, self._relay.edited = {}, None
+        self._relay.forget_files(are_local=backend.shares_memory)
         self.shares_memory = backend.shares_memory
         self._dispatcher = dispatcher = Dispatcher(
             backend, self._options, self._relay, self.cache_stats

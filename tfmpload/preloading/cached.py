@@ -17,7 +17,6 @@ from tfmpload.executor import functions
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import note_cache_use
 from tfmpload.preloading.directory import InDirectory, released_path
-from tfmpload.preloading.inputs import Inputs, Recorder
 from tfmpload.preloading.places import InMemory, in_memory
 from tfmpload.preloading.records import NamedTuples, decode, encode
 from tfmpload.preloading.stores import DiskStore, MemoryStore
@@ -26,6 +25,7 @@ from tfmpload.script.generators import MOST_LOOKS, Generators
 from tfmpload.script.notices import Notices
 from tfmpload.sources.columns import Wrapper, as_source
 from tfmpload.sources.guard import guarded
+from tfmpload.sources.inputs import Inputs, Recorder
 
 SEED = 0  # Fixed, so that what is reused holds what a new run would give.
 

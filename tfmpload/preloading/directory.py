@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfmpload.preloading import inputs
 from tfmpload.preloading.fingerprint import identify, released_fingerprint
-from tfmpload.preloading.inputs import Inputs
 from tfmpload.preloading.record_file import FORMAT, RecordFile
 from tfmpload.script.notices import logger
+from tfmpload.sources import inputs
+from tfmpload.sources.inputs import Inputs
 
 _MOST_SUSPECTS = 8  # Each costs every worker two loads.
 _FEW_STALE = 100

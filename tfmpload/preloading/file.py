@@ -20,9 +20,9 @@ import numpy as np
 from tfmpload import system
 from tfmpload.errors import Error
 from tfmpload.preloading.fingerprint import Fingerprint
-from tfmpload.preloading.inputs import stamp
 from tfmpload.preloading.records import Record
 from tfmpload.preloading.source import Preloaded, pour
+from tfmpload.sources.inputs import stamp
 
 logger = logging.getLogger("tfmpload")
 

@@ -23,11 +23,11 @@ import numpy as np
 
 from tfmpload.checks import is_a
 from tfmpload.preloading import code
-from tfmpload.preloading.inputs import may_be_path, names_in_column, stamps_of
 from tfmpload.samples.arrays import Array
 from tfmpload.snapshot.importing import InFile
 from tfmpload.sources.arrays import ArrowRows, is_arrow_column
 from tfmpload.sources.columns import Wrapper, columns_of, is_plain
+from tfmpload.sources.inputs import may_be_path, names_in_column, stamps_of
 
 _ATOMS = {type(None), bool, int, float, complex, range, type(Ellipsis)}
 _GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]

@@ -19,10 +19,10 @@ from tfmpload.executor import functions
 from tfmpload.executor.protocol import Task, WorkerContext, WorkerOptions
 from tfmpload.preloading.cached import SEED
 from tfmpload.preloading.fingerprint import identify, released_fingerprint
-from tfmpload.preloading.inputs import Inputs, Recorder
 from tfmpload.preloading.records import CHECKED_ITEMS, Record, encode, is_outdated
 from tfmpload.preloading.source import Preloaded, in_memory
 from tfmpload.sources.columns import as_source
+from tfmpload.sources.inputs import Inputs, Recorder
 
 
 def preload(

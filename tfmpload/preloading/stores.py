@@ -12,14 +12,14 @@ import threading
 from collections.abc import Callable
 
 from tfmpload import system
-from tfmpload.preloading import inputs
 from tfmpload.preloading.directory import InDirectory, Survey
-from tfmpload.preloading.inputs import Inputs
 from tfmpload.preloading.places import InMemory
 from tfmpload.preloading.record_file import RecordFile
 from tfmpload.preloading.records import CHECKED_ITEMS, is_outdated
 from tfmpload.samples.arrays import Array
 from tfmpload.script.notices import Notices
+from tfmpload.sources import inputs
+from tfmpload.sources.inputs import Inputs
 
 Load = Callable[[int], tuple[bytearray, Inputs]]  # An item's record, loaded now.
 

@@ -14,6 +14,7 @@ from collections import deque
 from typing import Any
 
 from tfmpload.script.notices import Notices
+from tfmpload.snapshot import data_files
 from tfmpload.snapshot.reporting import Dropped, Imported, Logged, Probed, Warned
 
 _MOST_BYTES = 16 << 20
@@ -35,6 +36,7 @@ class Relay:
     def __init__(self, notices: Notices) -> None:
         self.checksums: dict[str, int] = {}  # Of the files that workers have read by themselves.
         self.edited: str | None = None  # One of which they have read different texts.
+        self.files = data_files.FileWatch()
         self._notices = notices
         self._reports: deque[bytes] = deque()
         self._nbytes = 0
@@ -46,15 +48,22 @@ class Relay:
         self._has_told_of_state = False
         self._began, self._waited = time.monotonic(), 0.0
 
+    def forget_files(self, *, are_local: bool) -> None:
+        """For new workers, which have read none yet."""
+        self.checksums, self.edited = {}, None
+        self.files = data_files.FileWatch(are_local=are_local)
+
     def add(self, reports: list[bytes]) -> None:
         with self._lock:
             for report in reports:
-                if self._nbytes < _MOST_BYTES:
+                if report.startswith(data_files.MARK):  # It must be known before the next result.
+                    self.files.add(report)
+                elif self._nbytes < _MOST_BYTES:
                     self._nbytes += len(report)
                     self._reports.append(report)
                 else:
                     self._has_dropped = True
-            if self._thread is None:
+            if self._thread is None and self._reports:
                 self._thread = threading.Thread(
                     target=self._run, name="tfmpload-relay", daemon=True
                 )

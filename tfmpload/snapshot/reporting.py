@@ -231,5 +231,9 @@ def mute(is_muted: bool) -> None:
 
 
 def send(report: Probed | Imported) -> None:
-    if os.getpid() == _forwarder.pid:  # And not a child that the user's code has forked.
-        _forwarder.send(pickle.dumps(report))
+    send_bytes(pickle.dumps(report))
+
+
+def send_bytes(report: bytes) -> None:
+    if os.getpid() == _forwarder.pid:
+        _forwarder.send(report)

@@ -1,4 +1,4 @@
-"""The files that a stored item was made from, so that a later run can tell if one has changed."""
+"""The files that an item was made from, so that one can tell later whether any has changed."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SAMPLED_ROWS = 32
 _ROWS_AT_ONCE = 1024
 _NUMBERS = frozenset({type(None), bool, int, float})
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+_EVENTS = frozenset({"import", "open", "os.listdir", "os.scandir", "sqlite3.connect"})
 # What these open is code, which the fingerprint covers, or a cache.
 _IGNORED_CALLERS = (
     "importlib._bootstrap",
@@ -80,7 +80,7 @@ def names_in_column(column: Any, folders: Sequence[str]) -> set[str]:
 
     def names(start: int, count: int) -> Iterator[str]:
         rows = column[start : start + count]
-        return _names_in(rows.to_pylist() if hasattr(rows, "to_pylist") else rows, 0, set())
+        return names_in(rows.to_pylist() if hasattr(rows, "to_pylist") else rows, 0, set())
 
     with contextlib.suppress(Exception):  # Python has no values of its type.
         places = range(0, len(column), len(column) // _SAMPLED_ROWS + 1)
@@ -130,7 +130,7 @@ class Recorder:
             _current.reset(token)
 
     def note_item(self, item: Any) -> None:
-        for name in set(_names_in(item, 0, set())) - self._named.keys():
+        for name in set(names_in(item, 0, set())) - self._named.keys():
             for path, found in stamps_of(name, self._folders):
                 self._named[path] = found
                 for outer in _current.get()[:-1]:  # A cache whose source is this one.
@@ -140,7 +140,7 @@ class Recorder:
         is_due = path not in self._opened or path.endswith("/")  # A folder's last listing counts.
         if is_written:
             self._written.add(path)
-        elif is_due and path not in self._named and _is_data(path):
+        elif is_due and path not in self._named and is_data(path):
             self._opened[path] = stamp(path)
 
     def inputs(self) -> Inputs:
@@ -152,9 +152,21 @@ class Recorder:
 
 _current = contextvars.ContextVar[tuple[Recorder, ...]]("tfmpload-recorders", default=())
 recorders: set[Recorder] = set()  # Those of all threads that are recording now.
+_observers: list[Callable[[str, bool], None]] = []
+
+
+def observe_process(observer: Callable[[str, bool], None]) -> None:
+    """From now on it is told of each file that is opened, and whether that is for writing."""
+    _observers[:] = [observer]
+    _install_hook()
+    _watch_hdf5()
 
 
 def note_opened(path: str, is_written: bool = False) -> None:
+    for observer in () if path.endswith(CACHE_ENDING) else _observers:
+        observer(path, is_written)
+    if not recorders:
+        return
     own = _current.get()
     # A thread that `load` has started has no context, and may work for any item under way.
     is_helper = threading.current_thread() is not threading.main_thread()
@@ -170,18 +182,19 @@ def _install_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if not recorders:
+    if event not in _EVENTS or not (recorders or _observers):
         return
     if event == "import":  # `load` may be importing h5py.
         _watch_hdf5()
-    if event not in _EVENTS:
         return
     # An exception would come out of the user's own call, as for an `open` of a descriptor.
-    with contextlib.suppress(TypeError, ValueError, OSError):
+    try:
         path = os.fsdecode("." if arguments[0] is None else arguments[0])
         if not str(sys._getframe(1).f_globals.get("__name__")).startswith(_IGNORED_CALLERS):
             is_listed = event.startswith("os.")
             note_opened(path + "/" * is_listed, event == "open" and bool(arguments[2] & _WRITES))
+    except (TypeError, ValueError, OSError):
+        pass
 
 
 def _watch_hdf5() -> None:
@@ -192,15 +205,18 @@ def _watch_hdf5() -> None:
 
 def _open_hdf5(original: Callable[..., None], file: Any, *arguments: Any, **options: Any) -> None:
     given = dict(zip(("name", "mode"), arguments, strict=False)) | options
-    is_input = recorders and sys._getframe(2).f_globals.get("__package__") != __package__
+    is_ours = sys._getframe(2).f_globals.get("__package__") == "tfmpload.preloading"
+    is_input = (recorders or _observers) and not is_ours
     if is_input and isinstance(name := given.get("name"), (str, bytes, os.PathLike)):
         note_opened(os.fsdecode(name), given.get("mode", "r") not in ("r", "r+", "a"))
     original(file, *arguments, **options)
 
 
-def _is_data(path: str) -> bool:
+def is_data(path: str) -> bool:
     """A library's own files get new times with each install, which says nothing."""
-    return not (path.startswith(_NOT_DATA) or ":/" in path[2:] or files.is_library(path))
+    if path.startswith(_NOT_DATA) or ":/" in path[2:]:
+        return False
+    return not files.is_library(os.path.join(os.path.dirname(path), "_"))  # Cached by the folder.
 
 
 def _may_appear(name: str) -> bool:
@@ -209,7 +225,7 @@ def _may_appear(name: str) -> bool:
     return ending.isalnum() and len(ending) <= _LONGEST_ENDING and os.path.isdir(folder or ".")
 
 
-def _names_in(value: Any, depth: int, seen: set[int]) -> Iterator[str]:
+def names_in(value: Any, depth: int, seen: set[int]) -> Iterator[str]:
     """`seen` has the objects that have been entered, apart from plain containers."""
     if isinstance(value, (str, os.PathLike)) or (
         isinstance(value, bytes) and len(value) < _LONGEST_PATH
@@ -221,7 +237,7 @@ def _names_in(value: Any, depth: int, seen: set[int]) -> Iterator[str]:
     elif depth < _DEEPEST and id(value) not in seen:
         for part in _parts(value, seen):
             if type(part) not in _NUMBERS:
-                yield from _names_in(part, depth + 1, seen)
+                yield from names_in(part, depth + 1, seen)
 
 
 def _parts(value: Any, seen: set[int]) -> Sequence[Any]:
