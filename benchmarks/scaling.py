@@ -23,7 +23,7 @@ def idle() -> str:
     ) as loader:
         loader.get_batch()
         time.sleep(1)
-        processes = [psutil.Process(), *psutil.Process().children()]
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         threads = [psutil.Process(thread.id) for each in processes for thread in each.threads()]
         threads = [thread for thread in threads if thread.pid != os.getpid()]
 

@@ -97,10 +97,23 @@ def saved(loader):
 
 
 def worker_processes(parent=None):
+    """Fresh interpreters, and the forks of templates."""
+    found = _children_named("worker", psutil.Process(parent))
+    for template in template_processes(parent):
+        with contextlib.suppress(psutil.Error):
+            found += _children_named("template", template)
+    return found
+
+
+def template_processes(parent=None):
+    return _children_named("template", psutil.Process(parent))
+
+
+def _children_named(role, parent):
     found = []
-    for child in psutil.Process(parent).children():
+    for child in parent.children():
         try:
-            if "tfmpload worker" in " ".join(child.cmdline()):
+            if f"tfmpload {role}" in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.Error:
             continue

@@ -13,7 +13,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
-from support import TESTS, shared_bytes, wait_until, worker_processes
+from support import TESTS, shared_bytes, template_processes, wait_until, worker_processes
 
 import tfmpload
 
@@ -151,7 +151,7 @@ def test_nothing_is_left_when_the_parent_ends_while_a_worker_hangs(start, tmp_pa
         way,
         end,
     )
-    assert len(children) == 3
+    assert len(children) == 4  # The template, two workers and the child of one.
     if end.startswith("SIG"):
         process.send_signal(getattr(signal, end))
     else:
@@ -171,8 +171,9 @@ def test_a_dropped_loader_stops_its_workers_at_once():
     loader = tfmpload.Loader(range(8), batch_size=2, num_workers=2)
     next(iter(loader))
     assert len(worker_processes()) == 2
+    started = [*worker_processes(), *template_processes()]
     del loader
-    assert not worker_processes()
+    assert not [process for process in started if process.is_running()]
 
 
 @pytest.mark.timeout(300)

@@ -169,8 +169,12 @@ def test_many_loaders_share_one_budget_and_all_go_on(make_loader):
 
 def test_only_one_file_changes_the_users_process():
     package = Path(tfmpload.__file__).parent
-    in_workers_only = {"executor/processes/worker.py", "executor/ray/actors.py"}
-    worker_functions = {"become_worker", "_outlast_sigterm"}  # Of system/posix.py.
+    in_workers_only = {
+        "executor/processes/hidden.py",
+        "executor/processes/worker.py",
+        "executor/ray/actors.py",
+    }
+    worker_functions = {"take_over_from_parent", "outlast_sigterm", "serve"}  # Of system/.
     effect = re.compile(
         r"^(atexit\.|gc\.callbacks|mock\.|os\.(register_at_fork|putenv|environ\.update)"
         r"|signal\.(signal|set_wakeup_fd)$|os\.environ\[)"
@@ -178,10 +182,10 @@ def test_only_one_file_changes_the_users_process():
     found = set()
     for path in package.rglob("*.py"):
         tree = ast.parse(path.read_text("utf-8"))
-        if path.name == "posix.py":
+        if path.name in ("posix.py", "forking.py"):
             tree.body = [n for n in tree.body if getattr(n, "name", "") not in worker_functions]
         for node in ast.walk(tree):
             is_write = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
             if (is_write or isinstance(node, ast.Attribute)) and effect.match(ast.unparse(node)):
                 found.add(path.relative_to(package).as_posix())
-    assert found - in_workers_only == {"effects.py"}
+    assert found - in_workers_only == {"system/effects.py"}

@@ -226,10 +226,11 @@ def test_gathered_columns_equal_samples_loaded_one_by_one(make_loader, num_worke
 
 def test_the_first_worker_loads_a_sample_alone(make_loader, tmp_path, log, monkeypatch):
     monkeypatch.setattr(resources, "usable_cpus", lambda: 3)
+    trainer = os.getpid()
 
     def load(item):
         if not (tmp_path / "cache").exists():
-            log.add(len(worker_processes(os.getppid())))
+            log.add(len(worker_processes(trainer)))
             time.sleep(0.3)
             (tmp_path / "cache").touch()
         return item
@@ -242,8 +243,8 @@ def test_the_first_worker_loads_a_sample_alone(make_loader, tmp_path, log, monke
 
 def test_automatic_loaders_share_half_of_the_memory(make_loader, monkeypatch):
     monkeypatch.setattr(resources, "usable_cpus", lambda: 8)
-    monkeypatch.setattr(resources, "total_memory", lambda: 9 * 10**9)
-    monkeypatch.setattr(resources, "private_bytes", lambda pid: 10**9)
+    monkeypatch.setattr(resources, "total_memory", lambda: 11 * 10**9)
+    monkeypatch.setattr(resources, "private_bytes", lambda pid: 10**9)  # Also of their template.
 
     def has_workers(loader, count):
         loader.get_batch()

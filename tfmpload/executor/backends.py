@@ -8,7 +8,9 @@ from typing import Any
 from tfmpload import checks
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.inline import InlineExecutor
+from tfmpload.executor.processes import needs
 from tfmpload.executor.processes.backend import ProcessBackend
+from tfmpload.executor.processes.launcher import HeadStart
 from tfmpload.executor.protocol import Backend, Job, WorkerOptions
 from tfmpload.executor.workers import WorkerExecutor
 from tfmpload.snapshot.payload import Payload
@@ -28,9 +30,19 @@ def checked(backend: Any) -> str:
 def executor_for(job: Job, options: WorkerOptions, *, can_drop: bool) -> Executor:
     if options.count == 0:
         return InlineExecutor(job)
-    is_remote = options.backend == "ray"
-    backend = _ray_backend if is_remote else ProcessBackend
-    return WorkerExecutor(backend, Shipper(job, is_remote=is_remote), options, can_drop=can_drop)
+    packer = Shipper(job, is_remote=options.backend == "ray")
+    files = packer.snapshot()
+    if options.backend == "ray":
+        return WorkerExecutor(_ray_backend, packer, options, can_drop=can_drop)
+    imports = needs.of(job, files, options.threads)
+
+    def backend(payload: Payload, threads: int) -> Backend:
+        return ProcessBackend(payload, threads, imports.given(packer.patched))
+
+    early = HeadStart()
+    executor = WorkerExecutor(backend, packer, options, can_drop=can_drop, end_head_start=early.end)
+    early.begin(imports)
+    return executor
 
 
 def _ray_backend(job: Payload, threads: int) -> Backend:

@@ -56,8 +56,8 @@ class Executor(ABC):
             if gives_up():
                 return None
             if (buffer := self.buffer) is None or (buffer.error and not buffer.is_error_due):
-                self.close()
-                self._buffer, self._pid = None, os.getpid()
+                self._stop()
+                self._pid = os.getpid()
                 self._buffer = self._open()
             return self._buffer
 
@@ -81,6 +81,9 @@ class Executor(ABC):
             thread.join(0 if forks.is_held_here() else _DROP_SECONDS)
 
     def close(self) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
         with self._life_cycle():
             if (buffer := self.buffer) is not None:
                 buffer.stop(Error("The loader was closed."))

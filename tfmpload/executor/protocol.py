@@ -130,7 +130,13 @@ class Died(NamedTuple):
     from_outside: bool  # Killed, and so perhaps through no fault of its own.
 
 
-Event = Ready | Progressed | Finished | Reported | Failed | Died
+class Resigned(NamedTuple):
+    """It has ended itself, so that a worker of another kind takes its place. Nothing has failed."""
+
+    worker: int
+
+
+Event = Ready | Progressed | Finished | Reported | Failed | Died | Resigned
 
 
 class Activity(NamedTuple):
@@ -153,7 +159,7 @@ class Backend(ABC):
 
     @abstractmethod
     def add(self) -> int:
-        """Starts a worker and returns its id. `Ready`, `Failed` or `Died` will follow."""
+        """Starts a worker and returns its id. `Ready`, `Failed` or its end will follow."""
 
     @abstractmethod
     def remove(self, worker: int) -> None:

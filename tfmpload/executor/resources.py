@@ -15,11 +15,15 @@ import psutil
 from tfmpload import system
 from tfmpload.executor.environment import MALLOC_KEEPS_BYTES
 
-_DESCRIPTORS_PER_WORKER = 3
+_DESCRIPTORS_PER_WORKER = 4
 _ROOT = Path("/")
 
 # Making one costs more than a reading.
 _process = functools.lru_cache(maxsize=1024)(psutil.Process)
+
+
+# For each forked worker, the memory that the system counts as its own, but that it shares.
+inherited_bytes: dict[int, int] = {}
 
 
 def usable_cpus() -> int:
@@ -76,6 +80,18 @@ def cpu_seconds(pid: int) -> float:
 
 def private_bytes(pid: int) -> int:
     """Memory that is the process's own. USS would count a slot that only it has touched."""
+    return max(0, _unnamed_bytes(pid) - inherited_bytes.get(pid, 0))
+
+
+def note_copied_pages(pid: int) -> None:
+    """Counts what a forked worker has written to as its own. Looking takes milliseconds."""
+    words = _text(Path(f"/proc/{pid}/smaps_rollup")).split() if pid in inherited_bytes else []
+    if "Private_Dirty:" in words:
+        written = int(words[words.index("Private_Dirty:") + 1]) << 10
+        inherited_bytes[pid] = min(inherited_bytes[pid], max(0, _unnamed_bytes(pid) - written))
+
+
+def _unnamed_bytes(pid: int) -> int:
     try:
         memory = _process(pid).memory_info()
     except psutil.Error:

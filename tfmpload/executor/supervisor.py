@@ -21,6 +21,7 @@ from tfmpload.executor.protocol import (
     Finished,
     Progressed,
     Ready,
+    Resigned,
     WorkerOptions,
 )
 from tfmpload.executor.scheduler import Scheduler, WorkerState
@@ -75,7 +76,7 @@ class Supervisor:
         states = list(self._scheduler.workers.values())
         return len(states) < len(self.records) or any(state.messages for state in states)
 
-    def handle(self, event: Ready | Progressed | Finished | Failed | Died) -> None:
+    def handle(self, event: Ready | Progressed | Finished | Failed | Died | Resigned) -> None:
         if isinstance(event, Progressed):
             self._idle_deaths = 0
             self.records[event.worker].heard = time.monotonic()
@@ -96,6 +97,8 @@ class Supervisor:
                 "A worker could not start. It has to import what your functions and data "
                 f"refer to, and then run setup.\n\n{event.traceback}"
             )
+        elif isinstance(event, Resigned):
+            self._remove(event.worker)
         else:
             self._handle_death(event)
 

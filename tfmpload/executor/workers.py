@@ -7,6 +7,7 @@ import os
 import queue
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 
 from tfmpload.errors import Error, WorkerError
@@ -26,7 +27,10 @@ _AMPLE_COUNT = 512
 
 
 class WorkerExecutor(Executor):
-    """`can_drop` says that the consumer adds again whatever goes missing from the buffer's back."""
+    """`can_drop` says that the consumer adds again whatever goes missing from the buffer's back.
+
+    `end_head_start` lets go of whatever has been started ahead of the first workers.
+    """
 
     def __init__(
         self,
@@ -35,12 +39,13 @@ class WorkerExecutor(Executor):
         options: WorkerOptions,
         *,
         can_drop: bool,
+        end_head_start: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(packer.script_thread)
+        self._end_head_start = weakref.finalize(self, end_head_start)
         self._backend, self._packer, self._options = backend, packer, options
         self._relay, self._relay_pid = Relay(packer.notices), os.getpid()
         self._can_drop = can_drop
-        packer.snapshot()
         self._dispatcher: Dispatcher | None = None
         self._size: Size | None = None  # The latest that `capacity` was asked about.
         self._starting, self._wanted = ProcessLock(), list[bool]()  # See `_open`.
@@ -130,6 +135,10 @@ class WorkerExecutor(Executor):
         pids = tuple(map(dispatcher.backend.pid, workers))
         return Figures(self._earlier_restarts + supervisor.restarts, pids)
 
+    def close(self) -> None:
+        super().close()
+        self._end_head_start()
+
     def _block(self, buffer: Buffer, work: Work, gives_up: GivesUp) -> bool:
         def is_over() -> bool:
             return work.is_ready or gives_up() or buffer.error is not None
@@ -173,7 +182,10 @@ class WorkerExecutor(Executor):
         return found
 
     def _start(self, job: Payload) -> Buffer:
-        backend = self._backend(job, self._options.threads)
+        try:
+            backend = self._backend(job, self._options.threads)
+        finally:
+            self._end_head_start()
         if self._relay_pid != os.getpid():  # Its thread has stayed behind in a fork's parent.
             self._relay, self._relay_pid = Relay(self._packer.notices), os.getpid()
         self._relay.forget_files(are_local=backend.shares_memory)

@@ -45,9 +45,11 @@ class Shipper:
     Attributes:
         watch: Tells whether anything has changed since the latest `pack`.
         script_thread: Call `pack`, `repack` and the watch through this.
+        patched: What the user's code had changed in libraries by the latest `pack`.
     """
 
     watch: ChangeWatch
+    patched: list[Address]
 
     def __init__(self, job: Shippable, *, is_remote: bool = False) -> None:
         self.notices = Notices()
@@ -87,7 +89,7 @@ class Shipper:
         if "source" in job.parts:
             job = job.with_source(map_columns(job.parts["source"], packed))
         usage = Usage(job.parts, taken)
-        contents = Contents(usage)
+        contents, self.patched = Contents(usage), usage.patched
         self.script_thread.add_holders(usage.reach)
         pickled, needed, sent = contents.pickled(job), set[str](), taken
         # The values of a module may refer to further ones.

@@ -232,30 +232,40 @@ def is_mapped(address: int) -> bool:
 
 def become_worker() -> tuple[list[socket.socket], list[int]]:
     """The `Child`'s sockets and files. Each file's position is at its end."""
+    lifeline, connections, files = take_over_from_parent()
+    die_with_parent(lifeline)
+    return [socket.socket(fileno=each) for each in connections], files
+
+
+def take_over_from_parent() -> tuple[int, list[int], list[int]]:
+    """The descriptors of the `Child`'s lifeline, sockets and files."""
     lifeline, connections, files = json.loads(sys.argv[-1])
     for descriptor in (lifeline, *connections, *files):
         os.set_inheritable(descriptor, False)
-    _die_with_parent(lifeline)
     for stop in (signal.SIGTTIN, signal.SIGTTOU):  # To a terminal, this is a background job.
         signal.signal(stop, signal.SIG_IGN)
-    _outlast_sigterm()
+    outlast_sigterm()
     _let_trackers_outlive_the_group()
-    return [socket.socket(fileno=each) for each in connections], files
+    return lifeline, connections, files
 
 
 def lower_priority() -> None:
     os.nice(_NICENESS)
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """Ends this process and its children when the pipe closes, as it does if the parent dies."""
+def have_killed_on_close(lifeline: int) -> None:
+    """The kernel sends the signal, so it works even while C code hangs holding the GIL."""
     import fcntl
 
     if hasattr(fcntl, "F_SETSIG"):
-        # The kernel sends the signal, so it works even while C code hangs holding the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def die_with_parent(lifeline: int) -> None:
+    """Ends this process and its children when the pipe closes, as it does if the parent dies."""
+    have_killed_on_close(lifeline)
 
     def watch() -> None:  # For other systems, and for a parent that is dead already.
         os.read(lifeline, 1)
@@ -264,7 +274,7 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, name="tfmpload-lifeline", daemon=True).start()
 
 
-def _outlast_sigterm() -> None:
+def outlast_sigterm() -> None:
     """A scheduler sends it to every process of a job, and the trainer needs batches until it saves.
 
     Children must still end by it, and would inherit `SIG_IGN`.

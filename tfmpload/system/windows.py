@@ -182,7 +182,7 @@ def unmet_need() -> str | None:
 
 
 def most_descriptors() -> int:
-    return 3 * _MOST_SELECTED  # Of a worker's three, one is a socket.
+    return 4 * _MOST_SELECTED  # Of the four that are reckoned for a worker, one is a socket.
 
 
 class Child:

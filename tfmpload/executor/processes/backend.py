@@ -17,7 +17,9 @@ from tfmpload import system
 from tfmpload.errors import WorkerError
 from tfmpload.executor import launchers, resources
 from tfmpload.executor.processes.channel import BELL_BYTES
-from tfmpload.executor.processes.process import Launcher, Process
+from tfmpload.executor.processes.launcher import Launcher
+from tfmpload.executor.processes.needs import Imports
+from tfmpload.executor.processes.process import Process
 from tfmpload.executor.protocol import (
     REVIEW_SECONDS,
     Activity,
@@ -30,6 +32,7 @@ from tfmpload.executor.protocol import (
     Progressed,
     Ready,
     Reported,
+    Resigned,
     Slot,
     Task,
 )
@@ -39,6 +42,7 @@ from tfmpload.snapshot.payload import LARGE_BYTES, Extent, Payload
 from tfmpload.system import effects
 
 _GRACE_SECONDS = 0.3
+_STARTING_SECONDS = 0.05  # After starting workers for so long, it listens to those that run.
 _MOST_CALLS, _MOST_CALLS_PER_CPU = 64, 4  # At once, over all workers that are added unasked.
 _FIRST_SPILL_BYTES = 16 << 20
 _WAY_OUT = "Pass num_workers=0 to load in this process."
@@ -70,7 +74,7 @@ class ProcessBackend(Backend):
 
     shares_memory = True
 
-    def __init__(self, job: Payload, threads: int) -> None:
+    def __init__(self, job: Payload, threads: int, imports: Imports) -> None:
         has_python = sys.executable and not getattr(sys, "frozen", False)
         if need := system.unmet_need() if has_python else "a Python interpreter to start":
             raise WorkerError(f"Workers need {need}, which this system lacks. {_WAY_OUT}")
@@ -85,9 +89,8 @@ class ProcessBackend(Backend):
                 f"{error}. Check the limits that `ulimit -a` shows. {_WAY_OUT}"
             ) from error
         self._bell_pull.setblocking(False)
-        self._launcher = Launcher(
-            self._bell_pull, (self._job_file, self._arena.descriptor), threads
-        )
+        self._launcher = Launcher(imports)
+        self._unstarted: list[int] = []  # They wait for the template.
         self._job_bytes = job.nbytes
         self._workers: dict[int, _Worker] = {}
         self._by_descriptor: dict[int, int] = {}
@@ -102,10 +105,7 @@ class ProcessBackend(Backend):
         self._result_bytes_per_row: deque[float] = deque(maxlen=32)
 
     def add(self) -> int:
-        worker = next(self._ids)
-        self._workers[worker] = _Worker(process := Process(self._launcher, worker))
-        self._by_descriptor[process.channel.socket.fileno()] = worker
-        self._watch(process)
+        self._unstarted.append(worker := next(self._ids))
         return worker
 
     def remove(self, worker: int) -> None:
@@ -127,7 +127,9 @@ class ProcessBackend(Backend):
 
     def wait(self, timeout: float | None) -> list[Event]:
         heard = set()
-        for descriptor in self._poll.wait(timeout):
+        for descriptor in (
+            self._start_some(timeout) if self._unstarted else self._poll.wait(timeout)
+        ):
             if descriptor in self._by_descriptor:
                 heard.add(self._by_descriptor[descriptor])
             else:
@@ -162,10 +164,11 @@ class ProcessBackend(Backend):
         return self._workers[worker].process.activities()
 
     def stack(self, worker: int) -> str:
-        return self._workers[worker].process.stack()
+        state = self._workers.get(worker)
+        return state.process.stack() if state else self._launcher.stack()
 
     def private_bytes(self, worker: int) -> int:
-        return resources.private_bytes(self._workers[worker].process.pid)
+        return self._workers[worker].process.private_bytes()
 
     def miscounted_bytes(self) -> int:
         return (self._arena.used + self._job_bytes) * resources.counts_shared_as_private()
@@ -194,14 +197,34 @@ class ProcessBackend(Backend):
             process.has_ended(deadline - time.monotonic())
             process.kill()
         self._workers, self._version = {}, _Version()
+        self._launcher.close()
         self._arena.close()
         self._bell.close()
         self._bell_pull.close()
         os.close(self._job_file)
 
+    def _start_some(self, timeout: float | None) -> list[int]:
+        """Starts workers, or else waits for the template too. Then as `Poller.wait`."""
+        deadline = time.monotonic() + _STARTING_SECONDS
+        while self._unstarted and time.monotonic() < deadline:
+            if (template := self._launcher.awaited()) is not None:
+                self._poll.watch(template, reads=True, writes=False)
+                try:
+                    return [each for each in self._poll.wait(timeout) if each != template.fileno()]
+                finally:
+                    self._poll.forget(template)
+            worker, files = self._unstarted[0], (self._job_file, self._arena.descriptor)
+            if process := self._launcher.start(worker, self._threads, self._bell_pull, files):
+                self._workers[self._unstarted.pop(0)] = _Worker(process)
+                self._by_descriptor[process.channel.socket.fileno()] = worker
+                self._watch(process)
+        return self._poll.wait(0)
+
     def _room_for(self, worker_bytes: int) -> int:
         # Training and validation take turns on the CPUs, but hold their memory all the time.
-        share = self._memory_share // len(_fitted)
+        # What their workers share with a template counts once.
+        templates = dict(each._launcher.template_memory() for each in list(_fitted))
+        share = (self._memory_share - sum(templates.values())) // len(_fitted)
         return max(1, min(self._most_workers, share // max(worker_bytes, 1)))
 
     def _watch(self, process: Process) -> None:
@@ -238,7 +261,10 @@ class ProcessBackend(Backend):
             if not channel.has_more:
                 break
         if frames is None or has_ended:
-            events.append(Died(worker, *state.process.cause_of_death()))
+            cause = state.process.cause_of_death()
+            if (reason := state.process.resignation) is not None:
+                self._launcher.stop_forking(reason)
+            events.append(Died(worker, *cause) if reason is None else Resigned(worker))
         events[:0] = [Progressed(worker, results)] if results else []
         return [Reported(worker, reports), *events] if reports else events
 

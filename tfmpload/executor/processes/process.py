@@ -3,57 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import socket
 import subprocess
-import sys
-from pathlib import Path
+from collections.abc import Callable
 
 from tfmpload import system
 from tfmpload.errors import WorkerError
-from tfmpload.executor import forks, heartbeat
-from tfmpload.executor.environment import worker_environment
+from tfmpload.executor import forks, heartbeat, resources
 from tfmpload.executor.processes.channel import Channel
 from tfmpload.executor.protocol import Activity
-from tfmpload.script.files import holds_libraries
-
-# A fresh interpreter: a fork of a process with TensorFlow's threads can deadlock, and
-# multiprocessing's spawn would run the user's script again, with its import of TensorFlow.
-_PROGRAM = """\
-import sys  # tfmpload worker
-sys.path[:] = filter(None, sys.path)  # Python has put the working directory first.
-import json, os
-sys.path[:], path, variable, arguments = json.loads(sys.argv[1])
-from tfmpload.executor.processes.worker import main
-sys.path[:] = path
-os.environ.update({"PYTHONPATH": variable} if variable else {})
-main(*arguments)
-"""
-
-
-class Launcher:
-    """Starts workers in the surroundings that the parent had at first, so that all are alike."""
-
-    def __init__(self, bell: socket.socket, files: tuple[int, ...], threads: int) -> None:
-        self.bell, self.files, self.threads = bell, files, threads  # What all workers get.
-        self.environment = {**os.environ, **worker_environment()}
-        self.folder = os.getcwd()
-        # A relative entry would mean another folder, if the script has changed its directory.
-        self.variable = self.environment.get("PYTHONPATH")
-        if self.variable is not None:
-            folders = filter(os.path.isabs, self.variable.split(os.pathsep))
-            kept = [each for each in folders if os.path.normpath(each) in sys.path]
-            self.environment["PYTHONPATH"] = os.pathsep.join(kept)
-        # The package may have been found through an import hook, or in another directory.
-        self.path = [*map(str, sys.path), str(Path(__file__).resolve().parents[3])]
-        # The script may have added its own folders only after it had imported the libraries.
-        self.first_path = sorted(self.path, key=lambda folder: not holds_libraries(folder))
+from tfmpload.system.forking import Fork
 
 
 class Process:
-    def __init__(self, launcher: Launcher, worker: int) -> None:
-        self._threads = launcher.threads
+    """`spawn` gets the worker's end of its socket, and its heartbeat file.
+
+    Attributes:
+        lease: Keeps the template alive that it was forked from, as only that can tell its end.
+    """
+
+    def __init__(
+        self, spawn: Callable[[socket.socket, int], system.Child | Fork], threads: int
+    ) -> None:
+        self._threads, self._weighings = threads, 0
+        self.lease: object = None
         try:
             with forks.lock, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
                 mine, other = socket.socketpair()
@@ -61,8 +35,8 @@ class Process:
                 theirs.enter_context(other).setblocking(True)
                 self._heartbeat = system.nameless_file("heartbeat")
                 ours.callback(os.close, self._heartbeat)
-                os.write(self._heartbeat, bytes(heartbeat.size(launcher.threads)))
-                self._child = _spawn(launcher, other, self._heartbeat, worker)
+                os.write(self._heartbeat, bytes(heartbeat.size(threads)))
+                self._child = spawn(other, self._heartbeat)
                 ours.callback(self._child.close)
                 self._process = self._child.process
                 self._descriptors = ours.pop_all()
@@ -74,11 +48,16 @@ class Process:
             ) from error
         self.pid = self._process.pid
         self.channel = Channel(mine)
-        self._stacks = heartbeat.Stacks(self._heartbeat, launcher.threads)
+        self._stacks = heartbeat.Stacks(self._heartbeat, threads)
 
     @property
     def is_over(self) -> bool:
         return self._process.poll() is not None
+
+    @property
+    def resignation(self) -> str | None:
+        """Why it has ended itself to make way for a fresh interpreter, if it has."""
+        return self._child.resignation if isinstance(self._child, Fork) else None
 
     def activities(self) -> list[Activity]:
         return heartbeat.read(self._heartbeat, self._threads)
@@ -86,10 +65,19 @@ class Process:
     def stack(self) -> str:
         return self._stacks.read(None if self.is_over else self.pid)
 
+    def private_bytes(self) -> int:
+        self._weighings += 1
+        if self._weighings.bit_count() == 1:  # Ever less often: it writes to most pages early.
+            resources.note_copied_pages(self.pid)
+        return resources.private_bytes(self.pid)
+
     def cause_of_death(self) -> tuple[str, bool]:
         """For a worker whose socket has closed: the words, and whether it was killed."""
         if not self.has_ended(1.0):
             return "a closed connection", False
+        if isinstance(self._child, Fork) and self._child.is_code_lost:
+            return "an unknown cause", True
+        assert self._process.returncode is not None
         return system.cause_of_exit(self._process.returncode)
 
     def has_ended(self, seconds: float) -> bool:
@@ -108,16 +96,9 @@ class Process:
         self.has_ended(2.0)  # One that is stuck in the kernel runs no more code either.
         with forks.lock:
             self._descriptors.close()
+        resources.inherited_bytes.pop(self.pid, None)
+        self.lease = None
 
     def disown(self) -> None:
         self._descriptors.close()
         self._process.returncode = 0  # It is not the forked child's to wait for.
-
-
-def _spawn(launcher: Launcher, connection: socket.socket, notes: int, worker: int) -> system.Child:
-    given = json.dumps(
-        [launcher.first_path, launcher.path, launcher.variable, [worker, launcher.threads]]
-    )
-    arguments = ["-u", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, given]
-    sockets, files = (connection, launcher.bell), (notes, *launcher.files)
-    return system.Child(arguments, sockets, files, launcher.environment, launcher.folder)

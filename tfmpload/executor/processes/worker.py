@@ -122,7 +122,12 @@ class _Worker:
 
 
 def main(worker_id: int, threads: int) -> None:
-    (connection, bell), (heartbeat_file, job_file, arena) = system.become_worker()
+    """In a fresh interpreter."""
+    work(*system.become_worker(), worker_id, threads)
+
+
+def work(sockets: list[socket.socket], files: list[int], worker_id: int, threads: int) -> None:
+    (connection, bell), (heartbeat_file, job_file, arena) = sockets, files
     connection.setblocking(True)
     bell.setblocking(False)
     heartbeat.offer_stack(heartbeat_file)
