@@ -144,7 +144,7 @@ def test_a_sample_that_does_not_fit_is_named(make_loader, num_workers, odd, valu
         (0.5, 1e300, "float32 can't hold"),
         (True, 2, "dtype int64; the others have bool"),
         ("a", 2, "dtype int64; the others have string"),
-        (np.zeros(2), np.ma.zeros(2), "masked array"),
+        (np.zeros(2), np.ma.masked_array([0.0, 0.0], [0, 1]), "masked array"),
         (1, {1}, "a set"),
     ],
 )

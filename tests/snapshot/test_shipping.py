@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +110,29 @@ def test_a_large_array_is_held_once_for_all_workers(make_loader, tmp_path, place
         loader = make_loader(array, np.sum, batch_size=500)
     assert np.array_equal(np.concatenate(list(loader)), array.sum(axis=1))
     assert max(map(private_megabytes, worker_processes())) < 60
+
+
+@pytest.mark.parametrize("kind", ["windows", "reversed", "broadcast", "memmap"])
+def test_a_view_that_overlaps_itself_is_shared_as_its_base(make_loader, tmp_path, kind):
+    series = np.arange(400_000, dtype=np.float32).reshape(-1, 4)
+    if kind == "memmap":
+        np.save(tmp_path / "series.npy", series)
+        series = np.load(tmp_path / "series.npy", mmap_mode="r+")
+    view = np.lib.stride_tricks.sliding_window_view(series[5:], 256, axis=0)
+    if kind == "reversed":
+        view = view[::-3, 1:, ::-1]
+    elif kind == "broadcast":
+        view = np.broadcast_to(series[:, None], (len(series), 256, 4))
+    rows = [0, 1, 777, len(view) - 1]
+    tracemalloc.start()
+    try:
+        loader = make_loader(rows, lambda row: view[row], batch_size=4, num_workers=1)
+        for _ in range(2):
+            assert np.array_equal(np.concatenate(list(loader)), view[rows])
+            series += 1
+        assert tracemalloc.get_traced_memory()[1] < view.nbytes / 5
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

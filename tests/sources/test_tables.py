@@ -81,6 +81,102 @@ def test_lists_and_records_keep_their_nesting(make_loader, library):
     assert batch["user"]["id"].tolist() == [2**53 + 1] * 3
 
 
+def text(values):
+    return np.array(values, object)
+
+
+POINT = pa.struct([("x", pa.int16()), ("name", pa.string())])
+# Arrow's column, and what its last two rows become.
+NESTED = {
+    "matrices": (
+        pa.array([[[0, 1]], [[2, 3], [4, 5]], None]),
+        [np.int64([[2, 3], [4, 5]]), np.empty((0, 2), np.int64)],
+    ),
+    "matrices of their own widths": (
+        pa.array([[[0.0]], [[2, 3]], [[4], [5]]]),
+        [np.float64([[2, 3]]), np.float64([[4], [5]])],
+    ),
+    "a missing row": (
+        pa.array([[[0, 1]], [[2, 3]], [None, [4, 5]]]),
+        [np.float64([[2, 3]]), np.float64([[NAN, NAN], [4, 5]])],
+    ),
+    "a missing row of strings": (
+        pa.array([[["a"]], [["b"]], [None, ["c"]]]),
+        [text([["b"]]), text([[""], ["c"]])],
+    ),
+    "uneven rows": (
+        pa.array([[[0, 1], [2]]] * 3),
+        [(np.int64([0, 1]), np.int64([2]))] * 2,
+    ),
+    "numbers with a gap": (
+        pa.array([[0], [1, 2], [3, None]]),
+        [np.float64([1, 2]), np.float64([3, NAN])],
+    ),
+    "strings with a gap": (pa.array([["a"], [], ["b", None]]), [text([]), text(["b", ""])]),
+    "dates": (
+        pa.array([[0], [1], [2, 3]], pa.list_(pa.date32())),
+        [np.int64([DAY]), np.int64([2, 3]) * DAY],
+    ),
+    "records with gaps": (
+        pa.array([{"x": 1, "name": "a"}, {"x": 2, "name": None}, None], POINT),
+        [{"x": np.float64(2), "name": text("")}, {"x": np.float64(NAN), "name": text("")}],
+    ),
+    "lists of records": (
+        pa.array([[], None, [{"x": 1, "name": "a"}, None]], pa.list_(POINT)),
+        [
+            {"x": np.float64([]), "name": text([])},
+            {"x": np.float64([1, NAN]), "name": text(["a", ""])},
+        ],
+    ),
+    "maps": (
+        pa.array([[("a", 1)], None, [("b", 2), ("c", None)]], pa.map_(pa.string(), pa.int64())),
+        [
+            {"key": text([]), "value": np.float64([])},
+            {"key": text(["b", "c"]), "value": np.float64([2, NAN])},
+        ],
+    ),
+}
+LIBRARIES = {
+    "arrow": lambda table: pa.concat_tables([table[:1], table[1:]]),
+    "polars": pl.from_arrow,
+    "pandas": lambda table: table.to_pandas(),
+    "pandas on arrow": lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),
+}
+
+
+def only_row(batch):
+    if isinstance(batch, dict):
+        return {name: only_row(part) for name, part in batch.items()}
+    return tuple(map(only_row, batch)) if isinstance(batch, tuple) else batch[0, ...]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("kind", NESTED)
+def test_each_library_gives_the_same_nested_columns(make_loader, library, kind):
+    column, expected = NESTED[kind]
+    table = LIBRARIES[library](pa.table({"x": column}))
+    rows = [only_row(batch["x"]) for batch in make_loader(table, batch_size=1, num_workers=0)]
+    assert as_bytes(rows[1:]) == as_bytes(expected)
+
+
+def test_nested_columns_reach_workers_and_are_padded(make_loader):
+    table = pa.table({name: NESTED[name][0] for name in ("matrices", "maps")})
+    batch = make_loader(table, batch_size=3, collate=tfmpload.Pad(), num_workers=1).get_batch()
+    assert batch["matrices"].tolist() == [[[0, 1], [0, 0]], [[2, 3], [4, 5]], [[0, 0], [0, 0]]]
+    assert batch["maps"]["key"].tolist() == [["a", ""], ["", ""], ["b", "c"]]
+
+
+def test_chunked_arrays_and_masked_arrays_with_nothing_masked_give_their_rows(make_loader):
+    import zarr
+
+    values = np.arange(8).reshape(4, 2)
+    chunked = pa.chunked_array([values[:1].tolist(), values[1:].tolist()])
+    stored = zarr.create_array({}, data=values, chunks=(3, 1))
+    columns = chunked, stored, np.ma.masked_array(values, False)
+    batch = make_loader(columns, batch_size=4, num_workers=0).get_batch()
+    assert as_bytes([batch]) == as_bytes([(values,) * 3])
+
+
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
@@ -101,6 +197,7 @@ def test_a_column_of_objects_is_decided_as_a_whole(make_loader, values, expected
         (pa.array([1, 2], pa.timestamp("ns")), "microseconds"),
         (pa.array([decimal.Decimal("0.12345678901234567891")] * 2), "more digits"),
         (pa.array([[2**53 + 1, None], [1]]), "would be rounded"),
+        (pa.array([[[1, 2], [3]], [[4]]]), "differ in length"),
     ],
 )
 def test_a_column_that_would_change_is_refused_by_name(column, words):

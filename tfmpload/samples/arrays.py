@@ -173,7 +173,12 @@ def _from_array_like(value: Any, name: str) -> Array:
     if type(value) is np.ndarray:
         return value
     if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):
-        raise Unfit(f"has {name} as a masked array.\nReturn its .filled() and its mask apart.")
+        if value.dtype.names or masked.is_masked(value):
+            raise Unfit(
+                f"has {name} as a masked array with masked values.\n"
+                "Return its .filled() and its mask apart."
+            )
+        return np.asarray(value)
     if not any(hasattr(value, way) for way in ("__array__", "__array_interface__")):
         what = "None" if value is None else f"a {type(value).__name__}"
         if inspect.iscoroutine(value):

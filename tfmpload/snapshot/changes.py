@@ -24,7 +24,7 @@ from tfmpload.checks import is_a
 from tfmpload.script import files
 from tfmpload.script.kinds import Kinds, is_image_iterator
 from tfmpload.script.walk import ATOMS, closure_of, codes_in, is_importable, members_of, operands
-from tfmpload.snapshot.pickling import Pickler, mapped_file_of, reduce_hdf5
+from tfmpload.snapshot.pickling import Pickler, mapped_file_of, overlapping, reduce_hdf5
 from tfmpload.snapshot.values import public_atoms
 from tfmpload.sources.packed import estimate
 
@@ -231,6 +231,9 @@ class _Digester(Pickler):
         if (mapped := _unread_map(array)) is not None:
             mapped.flush()  # Only a write to a page that has been saved changes the file's time.
             return [super().reducer_override(array), _stamp(mapped.filename)]
+        if (overlap := overlapping(array)) is not None:
+            self.hash.update(overlap[0].data)
+            return [array.shape, array.strides, str(array.dtype)]
         rows = max(_BYTES_AT_ONCE * len(array) // max(array.nbytes, 1), 1) if array.ndim else 1
         for start in range(0, len(array) if array.ndim else 1, rows):
             block = np.ascontiguousarray(array[start : start + rows] if array.ndim else array)

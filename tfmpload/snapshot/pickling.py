@@ -225,7 +225,8 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 def mapped_file_of(array: Array) -> np.memmap[Any, Any] | None:
     """The memmap that it is a view of, if a worker can map the same file."""
     owner: Any = array
-    while isinstance(owner.base, np.ndarray):
+    # Between a view from `as_strided` and its array there is a helper object, with a `base` too.
+    while hasattr(owner.base, "__array_interface__") and hasattr(owner.base, "base"):
         owner = owner.base
     is_mapped = (
         isinstance(owner, np.memmap)
@@ -237,10 +238,28 @@ def mapped_file_of(array: Array) -> np.memmap[Any, Any] | None:
     return owner if is_mapped and array.size else None
 
 
+def overlapping(array: Array) -> tuple[Array, int] | None:
+    """The bytes that a view lies in, and its offset in them, if they are fewer than its own.
+
+    That is so for the windows of a series, and for a broadcast array.
+    """
+    if type(array) not in (np.ndarray, np.memmap) or array.dtype.hasobject or not array.size:
+        return None
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    if (nbytes := sum(map(abs, reaches)) + array.itemsize) >= array.nbytes:
+        return None
+    lowest = array[tuple(slice(-1, None) if each < 0 else slice(1) for each in reaches)]
+    first_byte = np.asarray(lowest).reshape(1).view(np.uint8)
+    memory = np.lib.stride_tricks.as_strided(first_byte, (nbytes,), (1,), writeable=False)
+    return memory, -sum(each for each in reaches if each < 0)
+
+
 def _reduce_array(array: Array) -> Any:
     if (owner := mapped_file_of(array)) is not None:
         offset = owner.offset + array.ctypes.data - owner.ctypes.data
         return _mapped, (str(owner.filename), array.shape, array.dtype, offset, array.strides)
+    if (overlap := overlapping(array)) is not None:
+        return np.ndarray, (array.shape, array.dtype, *overlap, array.strides)
     # NumPy puts only plain, contiguous arrays outside the pickle.
     is_shareable = type(array) is np.ndarray and (
         array.flags.c_contiguous or array.flags.f_contiguous

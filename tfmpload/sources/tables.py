@@ -5,35 +5,47 @@ docs/data.md lists the forms. Each follows from the whole column, so no batch di
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import decimal
+import itertools
 from typing import Any
 
 import numpy as np
 
 from tfmpload.checks import is_a
-from tfmpload.samples.arrays import Array, as_floats, may_be_rounded
+from tfmpload.samples.arrays import Array, Unfit, as_floats, may_be_rounded, to_array
 from tfmpload.samples.composites import is_sparse
-from tfmpload.sources.arrays import ArrowRows, Shaped, SparseRows, is_arrow_column
+from tfmpload.sources.arrays import Shaped, SparseRows, is_arrow_column
 from tfmpload.sources.arrow_values import Restore, TensorType, features_restorer, tensor_type
-from tfmpload.sources.columns import Columns, PandasObjects
+from tfmpload.sources.columns import Columns, PandasObjects, map_columns
+from tfmpload.sources.nested import Lists, fields_of, lists_of
 
 _UTC = datetime.timezone.utc
 
 
 def as_samples(source: Any, name: str = "source") -> Any:
     """For a source that no code of the user's reads. Only tables and sparse matrices change."""
+    return _column(source, name, is_inner=False)
+
+
+def _column(source: Any, name: str, *, is_inner: bool) -> Any:
+    """One that `is_inner` holds the values of another column's lists."""
+    if (fields := fields_of(source)) is not None:
+        source = Columns(dict, list(fields), list(fields.values()))
     if isinstance(source, Columns):
         pairs = zip(source.keys, source.columns, strict=True)
-        return source.with_columns([as_samples(each, f"{name}[{key!r}]") for key, each in pairs])
-    if (fields := _fields(source)) is not None:
-        return as_samples(Columns(dict, list(fields), list(fields.values())), name)
+        return source.with_columns(
+            [_column(each, f"{name}[{key!r}]", is_inner=is_inner) for key, each in pairs]
+        )
     if type(source) is Shaped and is_sparse(source.array):
         return SparseRows(source.array)
     if (restore := _hugging_face_restorer(source)) is not None:
         return _Restored(source, restore)
     if is_arrow_column(source) and (tensor := _fixed_tensor(source.type)) is not None:
         return _tensors(source, tensor, name)
+    if (lists := lists_of(source, is_inner=is_inner)) is not None:
+        return _from_lists(lists, name, is_inner=is_inner)
     if (found := _present(source)) is None:
         return source
     values, is_missing, own_type = found
@@ -90,15 +102,49 @@ def _tensors(column: Any, tensor: TensorType, name: str) -> Array:
     return tensor.rows(as_samples(values, name), len(column))
 
 
-def _fields(source: Any) -> dict[str, Any] | None:
-    """The columns of a table, or of a column of records."""
-    if type(source) is ArrowRows:
-        return dict(zip(source.array.column_names, source.array.columns, strict=True))
-    if is_arrow_column(source) and is_a(source.type, "pyarrow", "StructType"):
-        return dict(zip([field.name for field in source.type], source.flatten(), strict=True))
-    if is_a(source, "polars", "Series") and is_a(source.dtype, "polars", "Struct"):
-        source = source.struct.unnest()
-    return source.to_dict() if is_a(source, "polars", "DataFrame") else None
+def _from_lists(lists: Lists, name: str, *, is_inner: bool) -> Any:
+    """An array for each list. Lists of records become a record of lists."""
+    values = _column(lists.values, name, is_inner=True)
+    lengths, gaps = lists.lengths, None
+    if is_inner and len(sizes := set(lengths[~lists.is_missing].tolist())) == 1:
+        # A matrix's missing row is a gap in each of its values.
+        lengths = np.full_like(lengths, sizes.pop())
+        gaps = np.repeat(lists.is_missing, lengths)
+    ends = np.cumsum(lengths).tolist()
+
+    def cut(leaf: Array) -> Array:
+        leaf = _as_one_array(leaf, name)
+        if gaps is not None and gaps.any():
+            leaf = _filled(leaf, gaps, name)
+        cells = (leaf[start:end] for start, end in itertools.pairwise([0, *ends]))
+        if _kinds(leaf[:1], np.ndarray) and leaf.ndim == 1:  # The inner lists differ in length.
+            return _matrices(list(cells), leaf[0], name)
+        return np.fromiter(cells, object, len(ends))
+
+    return map_columns(values, cut)
+
+
+def _as_one_array(values: Array, name: str) -> Array:
+    """From objects that are all numbers, or arrays of one shape. Others stay as they are."""
+    if values.dtype != object or values.ndim > 1:
+        return values
+    if _kinds(values, np.ndarray) and len({each.shape for each in values}) == 1:
+        return np.stack(list(values))
+    if _kinds(values, int, float, np.number, np.bool_):
+        with contextlib.suppress(Unfit):  # Loading will name the sample.
+            return to_array(values.tolist(), name)
+    return np.asarray(values)
+
+
+def _matrices(cells: list[Array], example: Array, name: str) -> Array:
+    """Each cell holds arrays. Unless those of each cell agree, they become a tuple."""
+    if all(len({row.shape for row in cell}) <= 1 for cell in cells):
+        empty = np.empty((0,) * (example.ndim + 1), example.dtype)
+        stacked = (np.stack(list(cell)) if len(cell) else empty for cell in cells)
+        return np.fromiter(stacked, object, len(cells))
+    if len(set(map(len, cells))) > 1:
+        raise _refused(name, "lists of lists that differ in length, which no array can hold")
+    return np.fromiter(map(tuple, cells), object, len(cells))
 
 
 def _present(column: Any) -> tuple[Array, Array, Any] | None:
@@ -203,13 +249,13 @@ def _exact_floats(values: Array, dtype: type, name: str) -> Array:
     large = abs(floats) >= 2**53  # Only Python compares an integer with a float exactly.
     exact = [each.item() if isinstance(each, np.generic) else each for each in values[large]]
     if floats[large].tolist() != exact:
-        raise _refused(name, "integers too large for the floats that its gaps or fractions need")
+        raise _refused(name, "integers too large for its gaps or fractions: they would be rounded")
     return floats
 
 
 def _nothing_like(values: Array) -> Any:
     """None, which is a bad sample, if objects of that kind have no empty form."""
-    first = values[0] if len(values) else ""
+    first = values.flat[0] if values.size else ""
     return first[:0] if isinstance(first, (str, bytes, list, np.ndarray)) else None
 
 
