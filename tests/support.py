@@ -71,6 +71,10 @@ def is_idle(loader):
     return work[0] == work[1] and stats["buffer_fill"] == later["buffer_fill"] > 0
 
 
+def one_hot(item):
+    return np.eye(64, dtype=np.float32)[item], np.float32([1])
+
+
 def noisy(item):
     return item, np.random.rand(3)
 

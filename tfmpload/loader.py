@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from tfmpload import checks, options
@@ -11,6 +11,7 @@ from tfmpload.batchers.pack import Pack
 from tfmpload.cursor.params import as_text
 from tfmpload.cursor.passes import Bookmark, Consumer
 from tfmpload.cursor.port import Port
+from tfmpload.cursor.replay import StepBatch
 from tfmpload.cursor.stats import worker_figures
 from tfmpload.cursor.status.fields import Place, Status
 from tfmpload.errors import SampleError
@@ -215,6 +216,20 @@ class Loader(checks.Settled):
                     "step at which set_params takes effect depends on timing."
                 )
 
+    def batch_at(self, step: int) -> StepBatch:
+        """The batch that was or will be delivered when `global_step` is `step`. Nothing moves.
+
+        The result has `batch`, `indices`, `items`, `epoch` and `step`.
+        """
+        return self._pipeline.replay.batch_at(self._pipeline, checks.integer("step", step, 0))
+
+    def exclude(self, indices: Iterable[Any]) -> None:
+        """Leaves these samples out from the next batch on. The others keep their places and draws.
+
+        A stream's index is `(part, number)`, and that of a `Mix` is `(source, index)`.
+        """
+        self._pipeline.exclude(indices)
+
     def get_status(self, ids: bool = False) -> Status:
         """The consumer's position, as a small dict for `json.dumps`. `ids` adds `data_ids`."""
         return self._pipeline.status_at(self._cursor.exact_place(), ids=ids)
@@ -224,7 +239,7 @@ class Loader(checks.Settled):
 
         An endless stream or `Mix` also takes the list of all hosts' statuses.
         """
-        self._cursor.seek(self._pipeline.envelope.decode(status, self._cursor.place()))
+        self._pipeline.restore(status)
 
     def state_dict(self) -> Status:
         """`get_status`, under the name that other loaders use."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from tfmpload.chunks.checker import Checker
 from tfmpload.chunks.layout import Group
+from tfmpload.chunks.prefetch import Prefetcher
 from tfmpload.executor.executor import GivesUp
 from tfmpload.plans.plan import Position
 from tfmpload.samples.spec import Spec
@@ -29,6 +31,12 @@ class Batcher(Protocol):
         self, plan: Any, position: Position, gives_up: GivesUp, most: int | None = None
     ) -> Group | None:
         """The batch at this position, with those after it that are ready, up to `most` in all."""
+
+    def pass_over(self, plan: Any, position: Position, prepare: Callable[[], object]) -> Position:
+        """The position after this batch. If that takes loading it, `prepare` is called first."""
+
+    def behind(self, prefetcher: Prefetcher) -> Batcher:
+        """One like this, for another prefetcher."""
 
     def first_spec(self, plan: Any, position: Position) -> Spec: ...
 

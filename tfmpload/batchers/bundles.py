@@ -36,7 +36,7 @@ class Bundles:
             data, lengths = data.copy(), lengths.copy()
             bad += self._sort_out(texts, data, lengths, plan, span)
         bad.sort(key=lambda pair: pair[0])
-        return Bundle(span.position, span.indices.table, data, lengths, bad)
+        return Bundle(span.position, span.indices, data, lengths, bad)
 
     def _sort_out(
         self, texts: Array, data: Array, lengths: Array, plan: StreamPlan, span: Span

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfmpload.batchers.bundles import Bundles
 from tfmpload.batchers.pack import Pack
-from tfmpload.batchers.rows import Bundle, Rows, Slices, fillers_of, joined
+from tfmpload.batchers.rows import Bundle, Rows, Slices, fillers_of, items_in, joined
 from tfmpload.chunks.checker import Checker
 from tfmpload.chunks.chunk import no_room
 from tfmpload.chunks.layout import SMALL_BYTES, Group
@@ -56,6 +57,18 @@ class PackedPlan(HistoryPlan):
     def next_epoch(self, position: At) -> At:
         bundle = self.bundles.next_epoch(position.inner.bundle)
         return self.begin(position.step, bundle.epoch, 0, PackProgress(bundle))
+
+    def copy(self) -> PackedPlan:
+        return PackedPlan(self.config, self.policy)
+
+    def lasting(self, position: At) -> At:
+        inner = position.inner._replace(bundle=self.bundles.lasting(position.inner.bundle))
+        return self.begin(position.step, position.epoch, position.batch_idx, inner)
+
+    def epoch_start(self, position: At) -> At | None:
+        bundle = self.bundles.epoch_start(position.inner.bundle)
+        step = position.step - position.batch_idx
+        return bundle and self.begin(step, position.epoch, 0, PackProgress(bundle))
 
     def loaded_from(self, position: At) -> tuple[Plan, At]:
         return self.bundles, position.inner.bundle
@@ -181,7 +194,10 @@ class _Pass:
         if len(bad := self._rows.bad) > (most := self.plan.policy.max_errors):
             raise bad[most].too_many(most, epoch)
         if epoch > self._filled_epoch + 1 and not has_tokens and not self._rows.awaits_used:
-            raise Error("Pack has got no token from a whole epoch. Check what load() returns.")
+            raise Error(
+                "Pack has got no token from a whole epoch. Check what load() returns, and that not "
+                "every sample is excluded."
+            )
 
 
 class Packer:
@@ -231,7 +247,16 @@ class Packer:
             self._begins_pass |= first.ends_epoch
         shapes = [((first.rows, self.pack.length),) * len(arrays)] * count
         tables = [array.reshape(count, -1) for array in arrays]
-        return Group(spec, tables, shapes, first.ends_epoch, first.bad)
+        items = functools.partial(items_in, [batch.pieces for batch in batches])
+        return Group(spec, tables, shapes, first.ends_epoch, first.bad, items, range(count))
+
+    def pass_over(self, plan: Positions, position: At, prepare: Callable[[], object]) -> Any:
+        prepare()
+        self.take(plan, position, lambda: False)
+        return plan.advance(position, 1)
+
+    def behind(self, prefetcher: Prefetcher) -> Packer:
+        return Packer(self.pack, prefetcher, self._batch_size, None)
 
     def first_spec(self, plan: Positions, position: At) -> Spec:
         if self.checker.first is None:

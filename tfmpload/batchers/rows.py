@@ -13,7 +13,7 @@ from tfmpload.errors import Error
 from tfmpload.executor.failure import BadSample
 from tfmpload.plans.streams.config import keys_of
 from tfmpload.samples.arrays import Array
-from tfmpload.samples.items import DATA
+from tfmpload.samples.items import DATA, Items
 
 WHOLE = -1  # In place of the number of a sample's tokens that have been used.
 
@@ -25,7 +25,7 @@ class Bundle(NamedTuple):
     """Samples that were loaded together, as columns."""
 
     position: Any
-    table: Array  # That of their `Items`.
+    items: Items
     data: Array
     lengths: Array
     bad: list[tuple[int, BadSample]]  # Each is reported when that sample has its turn.
@@ -37,6 +37,7 @@ class Slices(NamedTuple):
     data: Array
     starts: Array
     lengths: Array
+    origin: tuple[Array, Array, slice] | None = None  # The columns of `Items`, and its rows there.
 
 
 class Rows:
@@ -51,6 +52,7 @@ class Rows:
         self._pack, self._more, self._earlier = pack, more, dict(used)
         self._bundles: list[tuple[Any, int]] = []  # The position and the size of each.
         self._table, self._data = np.empty((0, DATA), np.int64), np.empty(0, object)
+        self._pickles = np.empty(0, object)
         self._lengths = self._left = np.empty(0, np.int64)  # `_left` are a sample's unused tokens.
         self._is_done = np.empty(0, bool)  # A sample without tokens is done once it has its turn.
         self._front = 0  # All before it are done.
@@ -104,7 +106,8 @@ class Rows:
                     return self._fill_gap(room)
                 at = slice(self._front, self._front + 1)
                 start = self._lengths[at] - self._left[at]
-                self._pieces.append(Slices(self._data[at], start, np.array([room])))
+                origin = self._table, self._pickles, at
+                self._pieces.append(Slices(self._data[at], start, np.array([room]), origin))
                 self._left[at] -= room
                 self._report(at.start, at.stop)
                 return 0
@@ -123,8 +126,8 @@ class Rows:
 
     def _use(self, rows: slice) -> int:
         """All that is left of these samples. Returns how many tokens that is."""
-        left = self._left[rows].copy()
-        self._pieces.append(Slices(self._data[rows], self._lengths[rows] - left, left))
+        left, origin = self._left[rows].copy(), (self._table, self._pickles, rows)
+        self._pieces.append(Slices(self._data[rows], self._lengths[rows] - left, left, origin))
         self._left[rows], self._is_done[rows] = 0, True
         self._report(rows.start, rows.stop)
         return int(left.sum())
@@ -141,12 +144,13 @@ class Rows:
             return False
         used, left = np.zeros(len(bundle.lengths), np.int64), bundle.lengths.copy()
         if self._earlier:
-            used[:] = [self._earlier.pop(key, 0) for key in keys_of(bundle.table)]
+            used[:] = [self._earlier.pop(key, 0) for key in keys_of(bundle.items.table)]
             left = np.where(used == WHOLE, 0, np.maximum(left - used, 0))
         held = len(self._left)
         self._waiting_bad += [(held + row, bad) for row, bad in bundle.bad if not used[row]]
         self._bundles.append((bundle.position, len(left)))
-        new = bundle.table, bundle.data, bundle.lengths, left, used == WHOLE
+        items = bundle.items
+        new = items.table, items.data, bundle.data, bundle.lengths, left, used == WHOLE
         pairs = zip(self._columns, new, strict=True)
         self._columns = list(map(np.concatenate, pairs) if held else new)
         return True
@@ -162,18 +166,24 @@ class Rows:
 
     @property
     def _columns(self) -> list[Array]:
-        return [self._table, self._data, self._lengths, self._left, self._is_done]
+        return [self._table, self._pickles, self._data, self._lengths, self._left, self._is_done]
 
     @_columns.setter
     def _columns(self, columns: list[Array]) -> None:
-        self._table, self._data, self._lengths, self._left, self._is_done = columns
+        self._table, self._pickles, self._data, self._lengths, self._left, self._is_done = columns
+
+
+def items_in(batches: list[list[Slices]], number: int) -> Items:
+    """Those that have tokens in one of the batches, in the order of its rows."""
+    pairs = [(each.origin, each.lengths) for each in batches[number] if each.origin]
+    return Items.joined([Items(t, pickles)[rows][sizes > 0] for (t, pickles, rows), sizes in pairs])
 
 
 def joined(
     length: int, fields: Fields, fillers: list[Array], all_pieces: list[Slices]
 ) -> dict[str, Array]:
     """The rows that these pieces fill."""
-    data, starts, lengths = map(np.concatenate, zip(*all_pieces, strict=True))
+    data, starts, lengths = map(np.concatenate, list(zip(*all_pieces, strict=True))[:3])
     record, ends, is_sample = record_of(fields), lengths.cumsum(), starts != _PADDING
     starts *= record.itemsize
     spans = map(slice, starts.tolist(), (starts + lengths * record.itemsize).tolist())

@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tfmpload.errors import Error, SampleError
 from tfmpload.executor.failure import BadSample, Failure, short_repr
 from tfmpload.executor.protocol import ALL_ROWS
+from tfmpload.plans.exclusions import Excluded
 from tfmpload.plans.plan import Identity, Plan, Span
 from tfmpload.script.notices import logger
 from tfmpload.sources.columns import is_plain, unwrapped
 
-ALL_BAD = "Every sample of the epoch is bad, so on_error='drop' leaves no batch."
+_ALL_BAD = "Every sample of the epoch is bad, so on_error='drop' leaves no batch."
 
 _MOST_STAND_INS = 20
 _MOST_ERRORS = 10_000
@@ -27,6 +31,13 @@ _UNDECIDED = (
     "As many samples so far are like this one as like the others, so on_error can't tell which "
     "are the bad ones. Pass output_signature, or raise an exception in load() for a bad sample."
 )
+
+
+def no_batch_left(bad: Sequence[BadSample]) -> Error:
+    """For an epoch whose every batch has been left out."""
+    if bad:
+        return bad[0].error.with_note(_ALL_BAD)
+    return Error("Every sample of the epoch is excluded, so no batch is left.")
 
 
 class BadSampleLog:
@@ -66,13 +77,47 @@ class Fatal(NamedTuple):
 class BadSamples:
     """Its attributes are by the number of the batch. The chunk's lock guards them."""
 
-    def __init__(self, source: Any, on_error: str, plan: Plan, span: Span) -> None:
+    def __init__(
+        self, source: Any, on_error: str, plan: Plan, span: Span, excluded: Excluded | None = None
+    ) -> None:
         self.indices = span.indices  # With the stand-ins.
         self.tolerated: dict[int, dict[int, BadSample]] = {}  # And then by row.
         self.fatal: dict[int, Fatal] = {}
         self.must_keep_one = plan.is_sharded
         self._source, self._on_error, self._plan, self._span = source, on_error, plan, span
-        self._tried: dict[int, set[Any]] = {}
+        self._excluded = excluded
+        self._left_out: dict[int, list[int]] = {}  # The rows that a batch goes without.
+        self._tried: dict[int, set[Any]] = {}  # By row.
+        self._failures: dict[int, int] = {}  # Also by row.
+
+    def is_as_planned(self, batch: int) -> bool:
+        return self.indices is self._span.indices and batch not in self._left_out
+
+    def indices_in(self, batch: int) -> Any:
+        """Those of the samples that a finished batch holds."""
+        size = self._span.size
+        rows = np.arange(batch * size, (batch + 1) * size)
+        return self.indices[np.setdiff1d(rows, self._left_out.get(batch, rows[:0]))]
+
+    def exclude(self) -> list[int]:
+        """Gives excluded samples their stand-ins. Returns the rows that are not to be loaded."""
+        excluded, plan, size = self._excluded, self._plan, self._span.size
+        by_batch: dict[int, list[int]] = {}
+        assert excluded is not None
+        for row in excluded.rows_in(self.indices):
+            by_batch.setdefault(row // size, []).append(row)
+        keeps_one = self.must_keep_one
+        for batch, rows in by_batch.items():
+            # Without a row, a shard would be a step ahead of the others.
+            filled = rows if excluded.fills_rows else rows[: keeps_one and len(rows) == size]
+            lacking = [row for row in filled if not self._take_stand_in(row)]
+            if left_out := [*lacking, *rows[len(filled) :]]:
+                self._left_out[batch] = left_out
+            if lacking and ((keeps_one and not plan.is_endless) or len(lacking) < size):
+                text = f"{self.name(lacking[0])} is excluded, and so is all that could take its row"
+                remedy = "Use larger batches or on_error='replace', or exclude fewer samples."
+                self.give_up(batch, Error(f"{text}. {remedy}"))
+        return [row for rows in self._left_out.values() for row in rows]
 
     def name(self, row: int) -> str:
         if row < 0:
@@ -104,15 +149,16 @@ class BadSamples:
         tolerated.setdefault(row, BadSample.of(key, error, failure))
         if self._on_error == "replace":
             return self._replace(row, tolerated[row].error)
-        if len(tolerated) == span.size and self.must_keep_one:
+        (left_out := self._left_out.setdefault(batch, [])).append(row)
+        if len(left_out) == span.size and self.must_keep_one:
             error = tolerated[min(tolerated)].error.with_note(_OUT_OF_STEP)
             self.give_up(batch, error, max(tolerated))
         return False
 
     def has_dropped_all(self, batch: int) -> bool:
-        """Whether the batch is left out, because none of its samples is good."""
-        is_whole = len(self.tolerated.get(batch, ())) == self._span.size > 0
-        return is_whole and self._on_error == "drop" and batch not in self.fatal
+        """Whether the batch is left out, because each of its samples is bad or excluded."""
+        is_whole = len(self._left_out.get(batch, ())) == self._span.size > 0
+        return is_whole and batch not in self.fatal
 
     def pop_tolerated(self, batch: int) -> list[BadSample]:
         own = [each for _, each in sorted(self.tolerated.pop(batch, {}).items())]
@@ -124,15 +170,24 @@ class BadSamples:
             self.fatal[batch] = Fatal(row, error)
 
     def _replace(self, row: int, first_error: SampleError) -> bool:
-        span, tried = self._span, self._tried.setdefault(row, set())
-        tried.add(self.indices.item(row))
-        stand_in = self._plan.stand_in(span, row, tried)
-        if stand_in is None or len(tried) > _MOST_STAND_INS:
-            reason = (
-                f"It can't be replaced: the {len(tried) - 1} others that were tried are bad too."
-            )
-            self.give_up(row // span.size, first_error.with_note(reason), row)
+        self._failures[row] = failures = self._failures.get(row, 0) + 1
+        if failures > _MOST_STAND_INS or not self._take_stand_in(row):
+            reason = f"It can't be replaced: the {failures - 1} others that were tried are bad too."
+            self.give_up(row // self._span.size, first_error.with_note(reason), row)
             return False
+        return True
+
+    def _take_stand_in(self, row: int) -> bool:
+        """False, with the row as it was, if there is none left that is not excluded."""
+        span, tried = self._span, self._tried.setdefault(row, set())
+        excluded, own = self._excluded, self.indices[row : row + 1].copy()
+        while True:
+            tried.add(own.item(0))
+            if (stand_in := self._plan.stand_in(span, row, tried)) is None:
+                return False
+            own[0] = stand_in
+            if excluded is None or self._plan.leaves_blanks or not excluded.rows_in(own):
+                break
         if self.indices is span.indices:
             self.indices = span.indices.copy()
         self.indices[row] = stand_in

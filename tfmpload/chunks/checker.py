@@ -9,6 +9,7 @@ from tfmpload.samples.mismatch import difference, unlike_the_others
 from tfmpload.samples.spec import Shapes, Spec
 
 _MOST_VERDICTS = 4096
+_AMPLE_LEAD = 1 << 60
 
 Rows = tuple[Spec, list[int]]  # Rows of one batch whose samples have this spec.
 
@@ -48,6 +49,13 @@ class Checker:
         if self.expected is None:
             self.expect(batch.with_shapes([None] * len(batch.leaves)))
         self.first = self.first or batch
+
+    def follow(self, other: Checker) -> None:
+        """Takes over what the other has learnt, for a batch that is loaded apart from its run."""
+        if other.expected is not None:
+            self.expect(other.expected, is_declared=other.declared is not None)
+        self.first, self.hints = other.first or self.first, other.hints or self.hints
+        self._lead = _AMPLE_LEAD
 
     def unsettled(self, groups: list[Rows]) -> list[Rows]:
         """Those groups of one batch that a hint may change. The first batch sets these."""

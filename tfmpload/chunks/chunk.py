@@ -18,6 +18,7 @@ from tfmpload.errors import Error
 from tfmpload.executor.buffer import Allocate, Work, task_ids
 from tfmpload.executor.failure import ErrorPolicy, Failure
 from tfmpload.executor.protocol import ALL_ROWS, Slot, Task
+from tfmpload.plans.exclusions import Excluded
 from tfmpload.plans.plan import Plan, Span
 from tfmpload.samples.arrays import Array, Inference, aligned_copy, unpinned
 from tfmpload.samples.draws import NO_PARAMS
@@ -38,6 +39,7 @@ class Shared(NamedTuple):
     probes: Probes
     params: str = NO_PARAMS
     keeps_empty: bool = False  # A shard's batch that has lost all its samples comes without rows.
+    excluded: Excluded | None = None
 
 
 class Chunk(Work):
@@ -58,7 +60,8 @@ class Chunk(Work):
         self._options, _, self._checker, self._forecast, self._probes, self._params = shared[:6]
         self._keeps_empty = shared.keeps_empty and plan.is_sharded
         self._states = bytearray(self.size)
-        self._bad = BadSamples(shared.options.source, shared.policy.on_error, plan, span)
+        source, on_error = shared.options.source, shared.policy.on_error
+        self._bad = BadSamples(source, on_error, plan, span, shared.excluded)
         self._bad.must_keep_one &= not self._keeps_empty
         self._slot: Slot | None = None
         self._layout: SlotLayout | None = None
@@ -67,6 +70,11 @@ class Chunk(Work):
         self._pieces: dict[int, list[Overflow]] = {}  # By batch.
         self._settled = -1  # The latest batch whose rows have been held to the hints.
         self._singly: frozenset[int] = frozenset()
+        if shared.excluded is not None:
+            for row in self._bad.exclude():
+                self._leave_out(range(row, row + 1))
+            for batch in self._bad.fatal:
+                self._stop_loading(batch)
 
     @property
     def left(self) -> int:
@@ -80,7 +88,7 @@ class Chunk(Work):
 
     @property
     def is_dropped(self) -> bool:
-        """Whether `on_error` has left no sample of the next batch."""
+        """Whether `on_error` and the exclusions have left no sample of the next batch."""
         return self._bad.has_dropped_all(self._next)
 
     @property
@@ -187,12 +195,13 @@ class Chunk(Work):
             tables = [array.reshape(1, array.size) for array in arrays]
             shapes = [tuple([array.shape for array in arrays])]
         bad = self._bad.pop_tolerated(batch)
-        if self._probes.needs_one and self.span.size and not bad:
+        if self._probes.needs_one and self.span.size and not bad and self._bad.is_as_planned(batch):
             row, rows = batch * self.stride, 1 if self.divisible else self.stride
             self._probes.choose(self.plan, self.span, slice(row, row + rows))
         self._pieces.pop(batch, None)
         self._move_on(count)
-        return Group(expected, tables, shapes, self.span.ends_epoch, bad)
+        indices, numbers = self._bad.indices_in, range(batch, batch + count)
+        return Group(expected, tables, shapes, self.span.ends_epoch, bad, indices, numbers)
 
     def skip(self, count: int) -> None:
         self._leave_out(range(self._next * self.stride, (self._next + count) * self.stride))

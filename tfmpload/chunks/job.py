@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import length_hint
 from time import monotonic
 from typing import Any
@@ -19,7 +19,7 @@ from tfmpload.executor.failure import ErrorPolicy, Failure
 from tfmpload.executor.functions import is_async, set_up
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.samples.arrays import Array
-from tfmpload.samples.draws import has_several_threads, is_worker
+from tfmpload.samples.draws import has_several_threads, is_worker, with_generators_restored
 from tfmpload.samples.hints import needs_coercion
 from tfmpload.samples.mismatch import difference
 from tfmpload.samples.spec import Spec
@@ -27,7 +27,7 @@ from tfmpload.samples.writer import quick_writer, write_leaves
 from tfmpload.script.generators import Generators
 from tfmpload.script.turns import in_one_turn
 from tfmpload.snapshot import data_files
-from tfmpload.sources.columns import is_plain
+from tfmpload.sources.columns import is_plain, unwrapped
 from tfmpload.sources.guard import guarded
 
 _LOADING = ("source", "load", "collate")
@@ -46,6 +46,10 @@ class BatchJob:
         job.options = dataclasses.replace(self.options, source=source)
         job.parts = job.options.parts
         return job
+
+    def items_at(self, indices: Any, given: Any) -> Callable[[], list[Any]]:
+        """In the parent: a function for the items at a span's indices, in the user's source."""
+        return functools.partial(fetched, [(given, index) for index in indices.tolist()])
 
     def setup(self) -> None:
         options = self.options
@@ -105,6 +109,13 @@ class BatchJob:
                 yield len(rows), None
         else:
             yield from load_rows(self._attempts, task, context, arrays, self._memory)
+
+
+def fetched(pairs: list[tuple[Any, Any]]) -> list[Any]:
+    """`source[index]` for each pair. The user's `[i]` may draw from the trainer's generators."""
+    items: list[Any] = []
+    with_generators_restored(items.extend, (unwrapped(source)[index] for source, index in pairs))
+    return items
 
 
 class _Rows:

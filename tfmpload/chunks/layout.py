@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,6 +161,8 @@ class Group(NamedTuple):
     shapes: list[Shapes]  # For each batch.
     ends_epoch: bool
     bad_samples: Sequence[BadSample] = ()
+    indices_of: Callable[[int], Any] | None = None  # It takes one of `numbers`, and holds no slot.
+    numbers: range = range(0)  # One for each batch.
 
     @classmethod
     def dropped(cls, ends_epoch: bool, bad_samples: Sequence[BadSample]) -> Group:
@@ -173,7 +175,13 @@ class Group(NamedTuple):
 
     def part(self, batches: slice) -> Group:
         tables = [table[batches] for table in self.tables]
-        return self._replace(tables=tables, shapes=self.shapes[batches])
+        shapes, numbers = self.shapes[batches], self.numbers[batches]
+        return self._replace(tables=tables, shapes=shapes, numbers=numbers)
+
+    def indices(self, batch: int) -> Any:
+        """Those of a batch's samples, as a span has them."""
+        assert self.indices_of is not None
+        return self.indices_of(self.numbers[batch])
 
     def first(self) -> Any:
         """The first batch, nested as the user made it."""

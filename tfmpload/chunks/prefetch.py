@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import length_hint
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from tfmpload.chunks.bad_samples import ALL_BAD
+from tfmpload.chunks.bad_samples import no_batch_left
 from tfmpload.chunks.checker import Checker
 from tfmpload.chunks.chunk import Chunk, Shared
 from tfmpload.chunks.job import BatchJob
@@ -23,6 +23,7 @@ from tfmpload.executor.failure import BadSample
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.inline import InlineExecutor
 from tfmpload.executor.protocol import WorkerOptions
+from tfmpload.plans.exclusions import Excluded
 from tfmpload.plans.plan import Plan, Position, Span
 from tfmpload.samples.spec import Shapes, Spec
 from tfmpload.script.state import StateWatch
@@ -47,7 +48,8 @@ class Prefetcher:
         runs_code = len(options.parts) > 1 or not is_plain(options.source)
         self._probes = Probes(is_wanted=runs_code and workers.count not in (0, 1))
         self._shared = Shared(options, policy, self.checker, self._forecast, self._probes)
-        self._options, self._batch_size = options, batch_size
+        self.job, self._options, self._batch_size = job, options, batch_size
+        self.excluded: Excluded | None = None
         self.drops_samples = policy.on_error == "drop"
         self.executor, gatherer = executor_of(job, workers, batch_size)
         self._gathers = gatherer is not None
@@ -72,6 +74,14 @@ class Prefetcher:
         self._after_look: StateWatch | None = None  # The reading code, after a single batch.
         self.version = 0  # Goes up whenever the batches that it has given may be outdated.
         self.most_ahead: int | None = None  # A limit of the batcher's, beside the capacity.
+
+    @property
+    def hook_calls(self) -> int | None:
+        return self.hooks.calls if self.hooks else None
+
+    @property
+    def params(self) -> str:
+        return self._shared.params
 
     @property
     def is_ready(self) -> bool:
@@ -144,13 +154,46 @@ class Prefetcher:
 
     def use_params(self, params: str) -> bool:
         """True if they are new. What has been loaded with others is then thrown away."""
-        if params == self._shared.params:
-            return False
+        if are_new := params != self._shared.params:
+            self._load_with(params=params)
+        return are_new
+
+    def use_exclusions(self, excluded: Excluded | None) -> None:
+        if excluded is not self.excluded:
+            self._load_with(excluded=excluded)
+            drops_rows = excluded is not None and not excluded.fills_rows
+            self.drops_samples = drops_rows or self._shared.policy.on_error == "drop"
+            self.excluded = excluded
+
+    def another(self, workers: WorkerOptions, job: BatchJob | None = None) -> Prefetcher:
+        """One with workers of its own. It runs no hooks, so use it within `source_after`."""
+        other = Prefetcher(job or self.job, workers, self._batch_size)
+        other.hooks, other._compares_all = None, True
+        other._shared = other._shared._replace(keeps_empty=self._shared.keeps_empty)
+        return other
+
+    @contextlib.contextmanager
+    def source_after(self, seed: int, calls: int) -> Iterator[None]:
+        """Meanwhile a `PyDataset` is as after so many calls of its hooks, and this one waits."""
+        if self.hooks is None:
+            yield
+            return
+        with self._reading(), self.hooks.as_after(seed, calls):
+            yield
+
+    def behind(self, prefetcher: Prefetcher) -> Prefetcher:
+        return prefetcher
+
+    def planned(self, plan: Plan, position: Position) -> Span:
+        """The batch at this position. Its items are read, and not loaded."""
         with self._reading():
-            self._shared, self._is_intact = self._shared._replace(params=params), False
-            self.version += 1
-            self._probes.forget()
-        return True
+            self._open(plan, position, _never)
+            self._is_intact = True
+            return plan.span(position, 1)
+
+    def pass_over(self, plan: Plan, position: Position, prepare: Callable[[], object]) -> Position:
+        self.planned(plan, position)
+        return plan.advance(position, 1)
 
     def start(self, plan: Plan, position: Position, *, loads: bool = True) -> None:
         """Starts the workers, and unless told otherwise has them load ahead from here."""
@@ -235,7 +278,7 @@ class Prefetcher:
             self._checked(buffer, chunk, _never, 1)
             shapes = None
             with contextlib.suppress(SampleError):
-                shapes = chunk.take(1, can_share=False).shapes[0]
+                shapes = next(iter(chunk.take(1, can_share=False).shapes), None)
             buffer.remove(chunk)
             self._probes.forget()
             self._is_intact = True
@@ -254,6 +297,13 @@ class Prefetcher:
         with buffer.lock:
             ready = sum(chunk.ready_batches() for chunk in _chunks(buffer))
         return ready, self._capacity()
+
+    def _load_with(self, **changes: Any) -> None:
+        """What has been loaded ahead is thrown away."""
+        with self._reading():
+            self._shared, self._is_intact = self._shared._replace(**changes), False
+            self.version += 1
+            self._probes.forget()
 
     def _open(
         self, plan: Plan, position: Position, gives_up: GivesUp, *, waits: bool = True
@@ -361,13 +411,15 @@ class Prefetcher:
         """From the first batch with a good sample. It raises where reading up to there would."""
         bad: list[BadSample] = []  # Those of one epoch.
         most, is_whole_epoch = self._shared.policy.max_errors, not plan.batch_idx(position)
+        room = most + (len(self.excluded.samples) if self.excluded else 0)
         while self.checker.first is None:
             group = self._front(buffer, plan, position).take(1, can_share=False)
             buffer.rearrange([])
             if len(bad := [*bad, *group.bad_samples]) > most:
                 raise bad[most].too_many(most, plan.epoch_of(position))
-            if group.ends_epoch and is_whole_epoch:
-                raise bad[0].error.with_note(ALL_BAD)
+            room -= plan.is_endless  # It has no epoch's end to stop at.
+            if (group.ends_epoch and is_whole_epoch) or room < 0:
+                raise no_batch_left(bad)
             if group.ends_epoch:
                 bad, is_whole_epoch = [], True
             plan.prepare(position := plan.advance(position, 1))

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import pickle
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tfmpload.chunks.job import BatchJob
+from tfmpload.chunks.job import BatchJob, fetched
 from tfmpload.chunks.options import LoadOptions
 from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.executor.functions import Function
 from tfmpload.executor.protocol import Task, WorkerContext
 from tfmpload.plans.streams.block import Read
 from tfmpload.plans.streams.config import BLANK, NOTHING
+from tfmpload.plans.streams.mix import Mix
 from tfmpload.plans.streams.opening import StreamCode
 from tfmpload.plans.streams.reading import OpenLanes, names_of_code
 from tfmpload.plans.streams.seeds import UserSeeds
@@ -53,6 +54,14 @@ class Sources(Composite):
         return pickle.loads(data)
 
 
+class _Pickles:
+    def __getitem__(self, data: bytes) -> Any:
+        return pickle.loads(data)
+
+
+_PICKLES = _Pickles()
+
+
 def read_name(source: int, sources: int) -> str:
     return "read" if sources == 1 else f"read of source {source}"
 
@@ -71,6 +80,17 @@ class StreamJob(BatchJob):
             return data_files.reported(task.id, self._readers.run(task, context))
         self._source.view = context.view  # All of a worker's threads see the same.
         return super().run(task, context)
+
+    def items_at(self, indices: Any, given: Any) -> Callable[[], list[Any]]:
+        sources, pairs = given.sources if isinstance(given, Mix) else [given], []
+        for item in indices.tolist():
+            if (data := item[DATA]) is None:
+                pairs.append((sources[item[SOURCE] or 0], item[NUMBER]))
+            else:  # A copy, so that the item's slot can be reused.
+                own = data if type(data) is bytes else data.slot.memory[data.start : data.end]
+                pairs.append((_PICKLES, bytes(own)))
+        names_of_code(self._name, self.parts)  # A pickle may refer to a class of the script's.
+        return functools.partial(fetched, pairs)
 
     def _generators_of(self, parts: dict[str, Any]) -> Generators:
         columns = self.options.source.columns

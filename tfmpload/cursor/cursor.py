@@ -14,9 +14,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from tfmpload.chunks.bad_samples import ALL_BAD, BadSampleLog
+from tfmpload.chunks.bad_samples import BadSampleLog, no_batch_left
 from tfmpload.chunks.layout import Group
-from tfmpload.cursor.passes import Bookmark, Consumer, Pass
+from tfmpload.cursor.passes import Bookmark, Consumer, Pass, ReadBatch
 from tfmpload.cursor.status.fields import Place
 from tfmpload.errors import StatusError
 from tfmpload.executor.failure import BadSample
@@ -62,6 +62,7 @@ class Cursor:
         self._numbers = itertools.count()
         self._open = weakref.WeakValueDictionary[int, Pass]()  # Those that no seek has ended.
         self.is_halted = False
+        self.excluded_count = 0  # Each may empty one more batch.
         self.current = self._new_pass(Place(plan, plan.start), Consumer())
 
     # Where the consumer is.
@@ -83,6 +84,30 @@ class Cursor:
                 "the arguments of make_dataset."
             )
         return place
+
+    def held_batches(self) -> list[ReadBatch]:
+        """Those that have been read, and that the consumer has not got yet."""
+        with self._lock:
+            own = self._synced()
+            return list(own.batches_in(own.consumed, own.read))
+
+    def trained_batches(self) -> list[ReadBatch]:
+        """Those of the latest step of `fit`. There are none if that can't be told."""
+        with self._lock:
+            consumer = self.current.consumer
+            if not consumer.is_training or (taken := consumer.taken) is None:
+                return []
+            return list(self.current.batches_in(taken - consumer.at_once, taken))
+
+    def step_of(self, batch: ReadBatch) -> int:
+        with self._lock:
+            return self.current.plan.global_step(self.current.position(batch.before))
+
+    def forget_batches(self) -> None:
+        """Their items may lie in shared memory."""
+        with self._lock:
+            for own in (self.current, *self._open.values()):
+                own.recent.clear()
 
     def is_open(self, own: Pass) -> bool:
         return self._open.get(own.number) is own
@@ -145,6 +170,7 @@ class Cursor:
             elif not is_look and keeps_place:
                 start = home.evaluated_to or (_next_epoch(start) if is_midway else start)
             own = self._take_over(self._new_pass(_unasked(start), consumer))
+            own.is_aside = keeps_place
         try:
             yield
         finally:
@@ -179,7 +205,7 @@ class Cursor:
                 old = self._synced()
                 count = old.consumed
                 old.restarted = count, self.seek(_unasked(old.place(count))).own
-                old.consumer.taken = 0
+                old.consumer.taken = 0 if old.consumer.holder else None
             drain()
 
     @contextlib.contextmanager
@@ -202,11 +228,16 @@ class Cursor:
             if not self.is_open(reader.own):
                 return False
             own = reader.own
-            if group.bad_samples:
+            if group.bad_samples or not group.shapes:
                 self._tolerate(reader, group)
             if own is not self.current or not is_counted:
                 self._synced()
                 self._switch_to(own)
+            recent, taken = own.recent, own.consumer.taken
+            done = reader.count if taken is None else taken - own.consumer.at_once
+            while recent and recent[0][0] + len(recent[0][1]) <= done:
+                recent.popleft()
+            recent.append((reader.count, group.shapes, group.indices_of, group.numbers))
             own.read = reader.count = reader.count + len(group.shapes)
             if not is_counted:
                 own.delivered = reader.count
@@ -277,9 +308,11 @@ class Cursor:
     ) -> None:
         """A reader that goes on through the epochs must not look for a good sample for ever."""
         in_a_row = reader.own.steps(reader.count) - reader.own.steps(reader.count - 1)
-        is_hopeless = reader.own.plan.is_endless and in_a_row > self._max_errors
+        is_hopeless = (
+            reader.own.plan.is_endless and in_a_row > self._max_errors + self.excluded_count
+        )
         if is_hopeless or (ends_epoch and in_a_row > reader.batch_idx):
-            raise samples[0].error.with_note(ALL_BAD)
+            raise no_batch_left(samples)
 
 
 def _next_epoch(place: Place) -> Place:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tfmpload.cursor.status.fields import Place
 from tfmpload.plans.plan import Position
+from tfmpload.samples.spec import Shapes
 
 
 @dataclass(eq=False)
@@ -20,10 +23,21 @@ class Consumer:
     is_training: bool = False  # Even a single batch is then more than a look.
     has_claim: bool = False  # The next iterator that is opened is its own.
     is_open: Callable[[], bool] = lambda: False
+    restart: Callable[[], bool] | None = None  # Has its iterator begin anew here, if it can.
+    at_once: int = 0  # The batches that it has got last.
 
     def count(self, batches: int) -> None:
         if self.taken is not None:
-            self.taken += batches
+            self.taken, self.at_once = self.taken + batches, batches
+
+
+class ReadBatch(NamedTuple):
+    """A batch that the consumer has just got, or is about to get."""
+
+    before: int  # The pass's count.
+    shapes: Shapes
+    indices_of: Callable[[int], Any]  # As in a `Group`.
+    number: int
 
 
 class Pass:
@@ -40,6 +54,9 @@ class Pass:
         self.before: Pass | None = None  # The latest earlier one that was more than a look.
         self.restarted: tuple[int, Pass] | None = None  # From this count on, it is that one.
         self.evaluated_to: Place | None = None  # By passes that have left this one's place alone.
+        self.is_aside = False  # It leaves the loader's place alone.
+        # For each group that the consumer may not be done with: the fields of its `ReadBatch`es.
+        self.recent: deque[tuple[int, list[Shapes], Any, range]] = deque()
         self._latest = 0, origin.position
 
     @property
@@ -58,6 +75,12 @@ class Pass:
         if not self.steps(self.consumed):
             return True
         return self.consumed == 1 and self.epoch_end != 1 and not self.consumer.is_training
+
+    def batches_in(self, start: int, stop: int) -> Iterator[ReadBatch]:
+        """The recent ones between these counts."""
+        for first, shapes, indices_of, numbers in self.recent:
+            for place in range(max(start - first, 0), min(stop - first, len(shapes))):
+                yield ReadBatch(first + place, shapes[place], indices_of, numbers[place])
 
     def steps(self, count: int) -> int:
         """The plan's batches, which include the empty ones."""

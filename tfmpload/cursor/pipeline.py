@@ -11,8 +11,11 @@ from tfmpload.chunks.layout import Group
 from tfmpload.chunks.options import LoadOptions
 from tfmpload.chunks.prefetch import Prefetcher
 from tfmpload.cursor.cursor import Cursor
+from tfmpload.cursor.exclusions import Exclusions
+from tfmpload.cursor.history import History, Settings
 from tfmpload.cursor.params import Params
-from tfmpload.cursor.passes import Bookmark
+from tfmpload.cursor.passes import Bookmark, Pass
+from tfmpload.cursor.replay import Replay
 from tfmpload.cursor.stats import Meter
 from tfmpload.cursor.status.envelope import Codec, Envelope
 from tfmpload.cursor.status.fields import Place, Status
@@ -50,7 +53,14 @@ class Pipeline:
         self.options, self.policy, self.workers = options, policy, workers
         self.prefetcher, self.params = prefetcher, Params()
         checker = self.batcher.checker
-        self.envelope = Envelope(codec, self.params, checker, options, prefetcher.hooks)
+        fills_rows = policy.on_error == "replace" or plan.has_only_full_batches
+        fills_rows |= plan.loaded_from(plan.start)[0].leaves_blanks
+        self.exclusions = Exclusions(options.source, fills_rows=fills_rows)
+        self.envelope = Envelope(
+            codec, self.params, self.exclusions, checker, options, prefetcher.hooks
+        )
+        self.history, self.replay = History(), Replay()
+        self._noted: tuple[Pass, int] | None = None  # The pass and the version that it knows of.
 
         def on_move(undelivered: int) -> None:
             # How far a group has run ahead is a matter of timing, and must decide nothing.
@@ -92,6 +102,7 @@ class Pipeline:
     def begin_epoch(self, mark: Bookmark) -> None:
         """Has the batches from the mark on come from the code and the params as they are now."""
         self.batcher.begin_pass()
+        self._noted = None
         self.prefetcher.use_params(self.params.begin_pass(mark.own.plan, mark.position))
 
     def read(
@@ -100,7 +111,7 @@ class Pipeline:
         """The batch at the mark, which moves on. None if a seek has come in between.
 
         With `most`, so many batches may come at once, and the cursor's counter sees them delivered.
-        The group is empty if `on_error` has dropped all of its samples.
+        The group is empty if all of its samples are dropped or excluded.
         """
         closings, plan = self._closings if closings is None else closings, mark.own.plan
 
@@ -112,16 +123,58 @@ class Pipeline:
         position = mark.position
         if plan.is_endless:  # It has no next epoch for new params to wait for.
             self.prefetcher.use_params(self.params.of_next_pass(plan, position))
+        if self.exclusions.current is not self.prefetcher.excluded:
+            self._use_exclusions()
+        steps = mark.own.steps(mark.count) if mark.own.empty else mark.count
         with self.meter:
             group, dropped = self._take(mark, position, is_stale, most)
         if group is None or not self.cursor.hand_over(mark, group, is_counted=most is not None):
             return None
+        if self._noted != (mark.own, self.prefetcher.version):
+            self._note(mark.own, steps, position)
         self.meter.count(len(group.shapes), group.samples)
         with contextlib.suppress(SampleError):  # One too many, which is raised in its turn.
             for each in dropped:
                 self.cursor.hand_over(mark, each, is_counted=most is not None)
                 group = group._replace(ends_epoch=each.ends_epoch)
         return group
+
+    def exclude(self, indices: Any) -> None:
+        """`fit` takes back by itself what it has read ahead. For other loops that happens here."""
+        is_new = self.exclusions.add(indices)
+        consumer = self.cursor.current.consumer
+        if is_new and not consumer.is_training and self.is_read_ahead():
+            is_counted = consumer.taken is not None or not consumer.holder
+            if not (is_counted and consumer.restart is not None and consumer.restart()):
+                self.warn_of_held_samples()
+
+    def is_read_ahead(self) -> bool:
+        """Whether the loop under way may yet get batches that were loaded before now."""
+        (plan, position, _), own = self.cursor.place(), self.cursor.current
+        if (consumer := own.consumer).holder and consumer.taken is None:
+            return own.read > 0 and (consumer.is_open() or consumer.is_training)
+        has_more = consumer.repeats or plan.is_endless or plan.is_midway(position)
+        may_be_reading = own.read > 0 and consumer.holder not in (None, "Keras")
+        return has_more and (own.read > own.consumed or may_be_reading)
+
+    def warn_of_held_samples(self) -> None:
+        """Where batches that were read ahead can't be taken back."""
+        consumer, excluded = self.cursor.current.consumer, self.exclusions.current
+        held = (each.indices_of(each.number) for each in self.cursor.held_batches())
+        is_unknown = consumer.holder and consumer.taken is None
+        if excluded is not None and (is_unknown or any(map(excluded.rows_in, held))):
+            self.notices.say(
+                "Batches that were read ahead may still hold the excluded samples, and this loop "
+                "can't give them back. Later batches are without them. For an exact step, call "
+                "exclude between two passes, or let only map, prefetch and repeat() follow the "
+                "dataset."
+            )
+
+    def restore(self, status: Any) -> None:
+        place = self.envelope.decode(status, self.cursor.place())
+        settings = Settings(self.params.at(*place[:2]), self.prefetcher.hook_calls)
+        self.cursor.seek(place)
+        self.history.restore(place.plan, place.position, settings)
 
     def status_at(self, place: Place, *, ids: bool = False) -> Status:
         """Raises if it would not resume."""
@@ -141,6 +194,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._closings, self._held = self._closings + 1, None
+        self.cursor.forget_batches()
+        self.replay.close()
         self.prefetcher.close()
 
     def first_spec(self) -> Spec:
@@ -158,6 +213,23 @@ class Pipeline:
             if index != first_index and (other := self.prefetcher.shapes_of(plan, position, index)):
                 spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
         return spec
+
+    def _use_exclusions(self) -> None:
+        excluded, self._held = self.exclusions.current, None
+        self.prefetcher.use_exclusions(excluded)
+        self.cursor.excluded_count = len(excluded.samples) if excluded else 0
+
+    def _note(self, own: Pass, steps: int, position: Position) -> None:
+        """For the first batch of an epoch or a pass, and the first after any change."""
+        prefetcher = self.prefetcher
+        self._noted = own, prefetcher.version
+        if own.is_aside:
+            return
+        # After an epoch's last batch, the hook that ends it has run as well.
+        calls = prefetcher.hook_calls and (prefetcher.hook_calls - 1) | 1
+        self.history.note(own, steps, position, Settings(prefetcher.params, calls))
+        if prefetcher.excluded is not None:
+            self.exclusions.note_read(own.plan.global_step(position), prefetcher.excluded)
 
     def _take(
         self, mark: Bookmark, position: Position, gives_up: GivesUp, most: int | None
@@ -192,7 +264,8 @@ class Pipeline:
             return dropped
         if group is None or not group.shapes or plan.is_sharded or plan.is_endless:
             return dropped
-        room, left = self.policy.max_errors, plan.steps and plan.remaining(position)
+        room = self.policy.max_errors + self.cursor.excluded_count
+        left = plan.steps and plan.remaining(position)
         if left and (left - len(group.shapes) - 1) * plan.batch_size >= room:
             return dropped
         plan, position = plan.loaded_from(position)
@@ -222,6 +295,8 @@ class Pipeline:
     def _ahead_of_a_pass(self) -> Bookmark:
         """Where the next pass begins. What is loaded for it early has its params."""
         mark = self.cursor.next_pass(repeats=True)
+        if self.exclusions.current is not self.prefetcher.excluded:
+            self._use_exclusions()
         if self.prefetcher.executor.buffer is None or self.cursor.current.is_untouched:
             self.prefetcher.use_params(self.params.of_next_pass(mark.own.plan, mark.position))
         return mark

@@ -13,6 +13,7 @@ from tfmpload.cursor.params import Params
 from tfmpload.cursor.passes import Bookmark
 from tfmpload.cursor.pipeline import Pipeline
 from tfmpload.cursor.status.fields import Status
+from tfmpload.plans.exclusions import Excluded
 from tfmpload.plans.plan import Positions
 from tfmpload.samples.spec import Spec
 from tfmpload.sources.hooks import EpochHooks
@@ -59,6 +60,20 @@ class Port:
     @property
     def on_error(self) -> str:
         return self._pipeline.policy.on_error
+
+    @property
+    def excluded(self) -> Excluded | None:
+        """It is another object after each change."""
+        return self._pipeline.exclusions.current
+
+    def take_back_excluded(self, restart: Callable[[], bool]) -> None:
+        """After a change of `excluded`. `restart` opens the consumer's iterator anew, if it can."""
+        if self._pipeline.is_read_ahead() and not restart():
+            self._pipeline.warn_of_held_samples()
+
+    def keep_batches_full(self) -> None:
+        """From now on, a stand-in takes the row of an excluded sample."""
+        self._pipeline.exclusions.fill_rows()
 
     @property
     def may_have_no_rows(self) -> bool:
@@ -131,6 +146,10 @@ class Port:
                     f"output_signature has the shape {shape}. It describes batches, so each shape "
                     "starts with None, or with batch_size if drop_remainder=True."
                 )
+        if not self._pipeline.options.items_are_batches and any(
+            shape and shape[0] == rows and rows is not None for shape in spec.shapes
+        ):
+            self.keep_batches_full()
         self._pipeline.batcher.expect(spec, is_declared=True)
 
     def follow_caller(self) -> None:

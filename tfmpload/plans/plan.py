@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tfmpload.errors import Error
+from tfmpload.executor.failure import ErrorPolicy
 
 # A place between two batches. Only its plan looks inside; others may compare two with `==`.
 Position = Any
@@ -51,6 +53,7 @@ class Positions(ABC):
     is_sharded = False
     is_endless = False  # Whether a pass goes on for ever.
     is_steered = False  # Whether a sampler of the user's own decides the order.
+    knows_every_place = True  # If not, the way to a step is found by reading up to it.
 
     @abstractmethod
     def advance(self, position: Position, batches: int) -> Position:
@@ -72,6 +75,17 @@ class Positions(ABC):
     @abstractmethod
     def loaded_from(self, position: Position) -> tuple[Plan, Position]:
         """The plan by which workers load the samples from here on, and the place in it."""
+
+    @abstractmethod
+    def towards(self, position: Position, step: int, now: int) -> tuple[Positions, Position]:
+        """The place of a step, or the nearest before it, in a plan that disturbs no reader of this.
+
+        `position` is a place of the same run, which has delivered the steps before `now`.
+        """
+
+    def lasting(self, position: Position) -> Position | None:
+        """The same place, in a form that is cheap to keep. None if its plan is not."""
+        return position
 
     def expected_steps(self) -> int | None:
         """The loader's `len`, or None if it has none."""
@@ -108,6 +122,12 @@ class Positions(ABC):
 
 class Plan(Positions):
     """Which samples the batch at each position has. Only the consumer asks for that."""
+
+    leaves_blanks = False  # Whether a stand-in is a blank, and no other sample.
+
+    @abstractmethod
+    def whole_epoch(self, position: Position, policy: ErrorPolicy) -> tuple[Plan, Position]:
+        """For `check`: a plan of its own for all shards and the remainder, and an epoch's start."""
 
     @abstractmethod
     def span(self, position: Position, most: int) -> Span:
@@ -222,6 +242,27 @@ class HistoryPlan(Positions):
     """A plan that can tell only of the batches that have been made."""
 
     kept: int  # How many positions a history remembers.
+    knows_every_place = False
+
+    @abstractmethod
+    def copy(self) -> HistoryPlan:
+        """One that reads by itself."""
+
+    @abstractmethod
+    def epoch_start(self, position: At) -> At | None:
+        """None if that depends on the epochs before."""
+
+    def lasting(self, position: At) -> At:
+        return self.begin(position.step, position.epoch, position.batch_idx, position.inner)
+
+    def towards(self, position: At, step: int, now: int) -> tuple[Positions, At]:
+        """For a step before the position, it takes the run to have skipped nothing."""
+        if (ahead := min(step, now) - self.global_step(position)) < 0:
+            position = (-ahead <= position.batch_idx and self.epoch_start(position)) or self.start
+        else:
+            with contextlib.suppress(Error):  # It lies too far back.
+                position = self.advance(position, ahead)
+        return self.copy(), self.lasting(position)
 
     def begin(self, step: int, epoch: int, batch_idx: int, inner: Any) -> At:
         """A position that follows from no other."""

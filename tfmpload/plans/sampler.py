@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -84,3 +84,10 @@ class Order:
     @property
     def global_batch_size(self) -> int:
         return self.batch_size * self.shard_count
+
+
+AnyOrder = TypeVar("AnyOrder", bound=Order)
+
+
+def with_every_sample(order: AnyOrder) -> AnyOrder:
+    return replace(order, drop_remainder=False, shard_index=0, shard_count=1)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfmpload.errors import Error
+from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.plans.plan import Plan, Position, Span, rows_of_shard
-from tfmpload.plans.sampler import EpochOrder, Order, Sampler
+from tfmpload.plans.sampler import EpochOrder, Order, Sampler, with_every_sample
 from tfmpload.samples.hashing import Indices, derive_key
 from tfmpload.sources.pydataset import ENDLESS
 
@@ -85,6 +87,22 @@ class SizedPlan(Plan):
         if end.epoch != start.epoch:
             batches += (end.epoch - start.epoch - 1) * self.steps + self.steps_in(end.epoch)
         return batches if batches >= 0 and self.advance(start, batches) == end else None
+
+    def towards(self, position: _At, step: int, now: int) -> tuple[Plan, Position]:
+        epoch, batch_idx = divmod(step, self.steps)
+        if epoch != position.epoch or batch_idx < self.batch_idx(position):
+            position = _At(epoch, 0)
+        if batch_idx >= self.steps_in(epoch):
+            raise Error(
+                f"There is no step {step}: the data_ids of epoch {epoch} make only "
+                f"{self.steps_in(epoch)} batches."
+            )
+        position = self.advance(position, batch_idx - self.batch_idx(position))
+        return SizedPlan(self.length, self.order, self.given), position
+
+    def whole_epoch(self, position: _At, policy: ErrorPolicy) -> tuple[Plan, Position]:
+        order = with_every_sample(self.order)
+        return SizedPlan(self.length, order, self.given), _At(position.epoch, 0)
 
     def span(self, position: _At, most: int) -> Span:
         (epoch, offset), stride, order = position, self._stride, self.order

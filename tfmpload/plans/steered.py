@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfmpload.errors import Error
+from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.plans.plan import Plan, Span, rows_of_shard
-from tfmpload.plans.sampler import Order
+from tfmpload.plans.sampler import Order, with_every_sample
 from tfmpload.plans.sized import stand_in_among
 from tfmpload.samples.hashing import Indices
 
@@ -85,6 +86,32 @@ class SteeredPlan(Plan):
         plan = SteeredPlan(
             self.length, self.order, self.draw, position.epoch, self.global_step(position)
         )
+        return plan, plan.start
+
+    def lasting(self, position: _At) -> None:
+        return None
+
+    def towards(self, position: _At, step: int, now: int) -> tuple[Plan, _At]:
+        """As for `data_ids`, the sampler is asked for the loader's current epoch, and no other."""
+        if step >= now:
+            self.prepare(position)
+        if step >= self._starts[-1]:
+            raise Error(
+                f"Step {step} lies in a later epoch, whose order your sampler has not given yet. "
+                f"The steps up to {self._starts[-1] - 1} are known."
+            )
+        if step < self._starts[0] or (found := self._at(step)).epoch not in self._epochs:
+            raise Error(
+                f"The order that your sampler gave for step {step} has not been kept. Restore a "
+                "status from that epoch, and ask again."
+            )
+        return self, found
+
+    def whole_epoch(self, position: _At, policy: ErrorPolicy) -> tuple[Plan, _At]:
+        self.prepare(position)
+        order = with_every_sample(self.order)
+        given = self._epoch(position).drawn, 0
+        plan = SteeredPlan(self.length, order, self.draw, position.epoch, 0, given)
         return plan, plan.start
 
     def under_way(self, position: _At) -> tuple[Drawn, int] | None:

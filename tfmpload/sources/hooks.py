@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import tempfile
 import weakref
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -62,6 +64,24 @@ class EpochHooks:
         if not self.follows_fit:
             self.calls = self.calls and (self.calls + 1) // 2 * 2
             self._reach(seed, self.calls or 2 * epoch + 2)
+
+    @contextlib.contextmanager
+    def as_after(self, seed: int, calls: int) -> Iterator[None]:
+        """Replays so many calls on copies of the attributes, and then puts the real ones back."""
+        if calls == self._done or not (self.has_any or _image_iterators(self._source)):
+            yield
+            return
+        kept = [(vars(each), dict(vars(each))) for each in (self, self._source.sequence)]
+        try:
+            self._original = self._original or _Snapshot(self._source.sequence)
+            self._original.restore()
+            self._done, self._last_run, self._unseeded = 0, None, dict(self._unseeded)
+            self._reach(seed, calls)
+            yield
+        finally:
+            for attributes, values in kept:
+                attributes.clear()
+                attributes.update(values)
 
     def _reach(self, seed: int, calls: int) -> None:
         last = self._last_run

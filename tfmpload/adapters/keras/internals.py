@@ -126,8 +126,11 @@ class Epochs:
     def drop_steps(self) -> None:
         self._own._epoch_iterator = self._own._current_iterator = None
 
+    def new_iterator(self) -> Any:
+        return iter(self._own._get_iterator())
+
     def open_iterator(self) -> None:
-        self._own._current_iterator = iter(self._own._get_iterator())
+        self._own._current_iterator = self.new_iterator()
 
     def forget_length(self) -> None:
         self._own._num_batches = None

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tfmpload.adapters.keras import internals
+from tfmpload.adapters.keras import internals, uncapped
 from tfmpload.adapters.keras.internals import Epochs, Steps
 from tfmpload.adapters.origin import Route, routes
 from tfmpload.cursor.passes import Consumer, Pass
@@ -45,6 +45,14 @@ def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
             "Predict from a loader with on_error='raise'. Or pass 'drop', and look up the samples "
             "that have got no prediction in loader.errors."
         )
+    excluded = [own for each in found if (own := port_of(each.loader).excluded)]
+    if caller == "predict" and any(each.fills_rows for each in excluded):
+        raise ValueError(
+            "This loader's batches must be full, so predict would give an excluded sample another "
+            "one's prediction. Predict from a loader without drop_remainder."
+        )
+    if excluded:
+        uncapped.lift_cap(port_of(found[0].loader))
     if found and caller == "fit":
         return _training(epochs, steps, found)
     if found and caller in ("evaluate", "predict", "build"):
@@ -107,6 +115,7 @@ def _training(epochs: Epochs, steps: Steps, found: list[Route]) -> Steps:
                     break
                 for feed in feeds:
                     feed.consumer.count(epochs.steps_per_execution)
+                    step = feed.with_iterator(epochs, step)
                 yield step
         except GeneratorExit:  # Keras would leave the iterator in a cycle, and reading ahead.
             epochs.drop_steps()
@@ -122,7 +131,8 @@ class _Feed:
         self._port.cursor.open(self.consumer)
         self._own: Pass = self._port.cursor.current
         self._can_restart = is_alone and not route.obstacle
-        self._params = self._port.params.latest
+        self._params, self._excluded = self._port.params.latest, self._port.excluded
+        self._iterator: Any = None  # Keras keeps that of an epoch without a length to itself.
 
     @contextlib.contextmanager
     def epoch(self, epochs: Epochs) -> Iterator[None]:
@@ -141,7 +151,7 @@ class _Feed:
                 hooks.follows_fit = False
                 hooks.end(self._own.plan.seed, 0)
         finally:
-            consumer.has_claim = False
+            consumer.has_claim, self._iterator = False, None
             if hooks:
                 hooks.follows_fit = False
             if (own := port.cursor.current).consumer is consumer:
@@ -149,7 +159,10 @@ class _Feed:
 
     def before_step(self, epochs: Epochs) -> None:
         """Takes back what has been read ahead, if callbacks may have made it stale."""
-        port, own = self._port, self._port.cursor.current
+        port, excluded, self._excluded = self._port, self._excluded, self._port.excluded
+        if excluded is not self._excluded and port.cursor.current.consumer is self.consumer:
+            port.take_back_excluded(lambda: self._can_restart and self._restart(epochs))
+        own = port.cursor.current
         params, self._params = self._params, port.params.latest
         if not (own.read and own.consumer is self.consumer and self._can_restart):
             return
@@ -164,10 +177,21 @@ class _Feed:
         if is_stale:
             self._restart(epochs)
 
-    def _restart(self, epochs: Epochs) -> None:
-        if (iterator := epochs.iterator) is not None:
-            self._port.cursor.restart(lambda: _drain(iterator))
+    def with_iterator(self, epochs: Epochs, step: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A step ends with the iterator that it reads, or on torch with its batches."""
+        if self._iterator is None and epochs.iterator is None and hasattr(step[-1], "__next__"):
+            self._iterator = step[-1]
+        return step if self._iterator is None else (*step[:-1], self._iterator)
+
+    def _restart(self, epochs: Epochs) -> bool:
+        if (iterator := epochs.iterator if self._iterator is None else self._iterator) is None:
+            return False
+        self._port.cursor.restart(lambda: _drain(iterator))
+        if self._iterator is None:
             epochs.open_iterator()
+        else:
+            self._iterator = epochs.new_iterator()
+        return True
 
 
 def _drain(iterator: Any) -> None:

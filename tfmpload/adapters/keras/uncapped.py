@@ -31,7 +31,8 @@ def _uncap(epochs: internals.Epochs) -> None:
     port = found and port_of(found.loader)
     if is_unknown := port and port.steps is None and epochs.adapter.num_batches is None:
         epochs.forget_length()
-    if is_unknown or (port and port.on_error == "drop"):  # That may leave out whole batches.
+    # Dropping and excluding may leave out whole batches.
+    if is_unknown or (port and (port.on_error == "drop" or port.excluded)):
         if not epochs.steps_per_epoch:  # Earlier versions warn of an epoch that has simply ended.
             epochs.silence_end_of_data()
         if (call := internals.running_call()) and call.name != "predict":

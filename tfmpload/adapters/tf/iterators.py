@@ -5,6 +5,9 @@ The generator alone sees neither a `repeat` nor a `prefetch` behind it, nor a lo
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +16,8 @@ import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute.input_lib import DistributedDataset
 
-from tfmpload.adapters.origin import routes
+from tfmpload.adapters.origin import origin, routes
+from tfmpload.cursor.cursor import Cursor
 from tfmpload.cursor.passes import Consumer
 from tfmpload.loader import port_of
 from tfmpload.system import effects
@@ -31,13 +35,32 @@ def _opened(original: Callable[[Any], Any], dataset: Any) -> Any:
     for route in routes(dataset):
         port_of(route.loader).follow_caller()
         consumer = Consumer(route.repeats, holder=route.holder)
-        if port_of(route.loader).cursor.open(consumer) and route.holder and is_eager:
+        cursor = port_of(route.loader).cursor
+        if can_count and (found := origin(dataset)) and found.repeats in (1, math.inf):
+            consumer.restart = functools.partial(_restart, *map(weakref.ref, (cursor, iterator)))
+        if cursor.open(consumer) and route.holder and is_eager:
             consumer.taken = 0 if can_count and not route.obstacle else None
             consumer.is_open = _while_alive(iterator)
             lagging.append(consumer)
     if lagging and can_count:
         iterator.__class__, iterator.consumers = _CountedIterator, lagging
     return iterator
+
+
+def _restart(cursor: Callable[[], Cursor | None], reference: Callable[[], Any]) -> bool:
+    """The user's iterator object stays, and goes on with the batch after the last that it gave."""
+    if (iterator := reference()) is None or (own := cursor()) is None:
+        return True
+
+    def drain() -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            while True:
+                OwnedIterator._next_internal(iterator)
+
+    if can_restart := tf.executing_eagerly() and hasattr(iterator, "_dataset"):
+        own.restart(drain)
+        iterator._create_iterator(iterator._dataset)
+    return bool(can_restart)
 
 
 def _while_alive(iterator: Any) -> Callable[[], bool]:

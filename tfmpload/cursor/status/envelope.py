@@ -10,6 +10,7 @@ import numpy as np
 
 from tfmpload.chunks.checker import Checker
 from tfmpload.chunks.options import LoadOptions
+from tfmpload.cursor.exclusions import STATUS_KEY, Exclusions
 from tfmpload.cursor.params import Params, as_text
 from tfmpload.cursor.status.fields import MOST_REPLAYED_EPOCHS, Place, Status, count_in, damaged
 from tfmpload.errors import StatusError
@@ -43,12 +44,14 @@ class Envelope:
         self,
         codec: Codec,
         params: Params,
+        exclusions: Exclusions,
         checker: Checker,
         options: LoadOptions,
         hooks: EpochHooks | None,
     ) -> None:
         self._reached = _digests(options)  # Now, before a pass changes anything.
         self._codec, self._params, self._checker, self._hooks = codec, params, checker, hooks
+        self._exclusions = exclusions
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
         status, (plan, position, _) = self._codec.encode(place, ids=ids), place
@@ -58,6 +61,8 @@ class Envelope:
             status["next_params"] = json.loads(latest)
         if self._hooks is not None and self._hooks.calls is not None:
             status["hook_calls"] = self._hooks.calls
+        if self._exclusions.current is not None:
+            status[STATUS_KEY] = self._exclusions.encode(plan.global_step(position))
         if self._reached:
             status["reached"] = dict(self._reached)
         hints = self._checker.hints if self._checker.declared is None else {}
@@ -66,10 +71,12 @@ class Envelope:
         return status
 
     def decode(self, status: Any, current: Place) -> Place:
-        """Takes the params too. Raises StatusError, and then changes nothing."""
-        place = self._codec.decode(status, current)
-        own = status if isinstance(status, Mapping) else status[0]  # One for each host.
-        self.check_data(own)
+        """Takes the params and the exclusions too. Raises StatusError, and then changes nothing."""
+        is_list = isinstance(status, (list, tuple))  # Of all hosts, whose exclusions may differ.
+        place = self._codec.decode(list(map(_body, status)) if is_list else _body(status), current)
+        statuses = status if is_list else [status]
+        self.check_data(own := statuses[0])
+        excluded = self._exclusions.decode(statuses)
         params = _params(own, "params", NO_PARAMS)
         latest, hints = _params(own, "next_params", params), _hints(own)
         if self._hooks is not None:
@@ -77,6 +84,7 @@ class Envelope:
             self._hooks.calls = count_in(own, "hook_calls", 1, most) if is_stated else None
         if own.get("format", 1) > 1:  # Others say nothing of them.
             self._params.restore(params, latest)
+            self._exclusions.restore(excluded)
         if self._checker.first is None and self._checker.declared is None:
             self._checker.hints = hints
         return place
@@ -97,6 +105,12 @@ class Envelope:
                 "rows that were held out. Seed that step. To keep the weights and begin the data "
                 "anew, restore only the model, and leave out set_status."
             )
+
+
+def _body(status: Any) -> Any:
+    if not isinstance(status, Mapping) or "format" not in status:
+        return status
+    return {key: value for key, value in status.items() if key != STATUS_KEY}
 
 
 def _digests(options: LoadOptions) -> dict[str, str]:

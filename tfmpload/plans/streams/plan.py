@@ -9,6 +9,7 @@ from typing import Any
 from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.plans.plan import At, HistoryPlan, Identity, Plan, Span, rows_of_shard
+from tfmpload.plans.sampler import with_every_sample
 from tfmpload.plans.streams.config import (
     BLANK,
     LanePlace,
@@ -106,6 +107,19 @@ class StreamPlan(HistoryPlan, Plan):
                 lanes[0] = lanes[0]._replace(carried=old[0].carried)
         return Progress(known(start))
 
+    def copy(self) -> StreamPlan:
+        return StreamPlan(self.config, self.policy, leaves_blanks=self.leaves_blanks)
+
+    def epoch_start(self, position: At) -> At | None:
+        if self.is_endless or self.config.carries_on:
+            return None
+        inner = self.afresh(position.epoch, position.inner.place)
+        return self.begin(position.step - position.batch_idx, position.epoch, 0, inner)
+
+    def whole_epoch(self, position: At, policy: ErrorPolicy) -> tuple[Plan, At]:
+        plan = StreamPlan(with_every_sample(self.config), policy)
+        return plan, plan.start
+
     def places(self, progress: Progress) -> Places:
         place = worked_out(progress.place)
         return place if isinstance(place, Places) else Places((place,))
@@ -190,6 +204,6 @@ class StreamPlan(HistoryPlan, Plan):
             epoch = position.epoch
             key = derive_key(self.seed, "epoch", 0 if config.same_each_epoch else epoch)
         number = (key >> 2) + position.inner.samples + first
-        ends_epoch, peers = batches[0].ends_epoch, [each.peers for each in batches]
+        ends_epoch, peers = batches[0].ends_epoch, [each.peers or each.items for each in batches]
         rows = len(batches), size, items, number, self.stride
         return Span(position, epoch, *rows, ends_epoch, peers, batches[0].unread)
