@@ -292,7 +292,11 @@ def test_code_that_seeds_tensorflow_draws_what_it_always_did_and_a_traced_op_is_
             tf.random.set_seed(item)
             return tf.random.uniform([]).numpy()
 
+        from tensorflow.python.eager import context
+        from tensorflow.python.framework import random_seed
+        before = context.set_global_seed, random_seed.get_seed
         batch = tfmpload.Loader(range(4), load, batch_size=4, num_workers=0).get_batch()
+        assert (context.set_global_seed, random_seed.get_seed) == before
         assert batch.tolist() == [load(item) for item in range(4)]
         traced = tf.function(lambda: tf.random.uniform([]))
         list(tfmpload.Loader(range(4), lambda item: traced(), batch_size=2, num_workers=0))

@@ -1,6 +1,7 @@
 """How the user's code and data reach the workers."""
 
 import gc
+import importlib.machinery
 import os
 import sys
 import tracemalloc
@@ -85,6 +86,14 @@ def test_a_finished_task_leaves_no_cycle_for_the_collector(make_loader):
 
     unreachable = np.concatenate(list(make_loader(range(2000), load, batch_size=4, num_workers=1)))
     assert unreachable[999::500].tolist() == [0, 0, 0]
+
+
+def test_workers_leave_pythons_loader_of_modules_alone(make_loader):
+    def load(name):
+        return getattr(importlib.machinery.SourceFileLoader, name).__code__.co_filename
+
+    names = ["get_code", "get_data", "exec_module", "source_to_code"]
+    assert make_loader(names, load, batch_size=4).get_batch().tolist() == list(map(load, names))
 
 
 def test_workers_give_way_to_the_trainer(make_loader):

@@ -1,1 +1,1 @@
-"""Makes code do in a worker what it does in the script: its draws, settings and messages."""
+"""Finds what the user's code reaches, and seeds the random generators among that."""

@@ -65,7 +65,7 @@ def holds_libraries(folder: str) -> bool:
 
 
 def is_own(module_name: str, is_foreign: Test = is_installed) -> bool:
-    """A module that this process hasn't imported is the user's: its code came by value."""
+    """Whether the module is the user's. So is one that isn't imported: its code was pickled."""
     module = sys.modules.get(module_name)
     if module is None or module_name == "__main__":
         return module_name == "__main__" or str(module_name).partition(".")[0] not in sys.modules

@@ -31,7 +31,7 @@ MOST_LOOKS = 4  # The most times that a sample is reloaded after creating a new 
 # The snapshot keeps one here for as long as a library has yet to set itself up on first use.
 after_each_call: list[Callable[[], bool]] = []
 
-_MANY, _MOST = 256, 50_000  # Each costs every sample some microseconds.
+_MANY_GENERATORS, _MOST_GENERATORS = 256, 50_000  # Each costs a sample some microseconds.
 _MOST_VISITS = 2_000_000  # The walk's limit once it has found many generators.
 _FEWER = "Share one generator among them, or draw from tfmpload.rng()."
 _OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans"})
@@ -60,15 +60,15 @@ class Generators:
         self.key_types: set[type] = set()
         self._roots, self._is_wanted = roots, is_wanted
         self._held: dict[int, _Held] = {}
-        self._uses: collections.Counter[str] = collections.Counter()  # How many had each path.
+        self._path_counts: collections.Counter[str] = collections.Counter()
         self._saved: list[tuple[_Held, Any]] | None = None
         self._frameworks: object = None
-        self._places: set[object] = set()  # Where code has made a generator without a seed.
-        self._has_news = False
+        self._unseeded_places: set[object] = set()  # See `note_unseeded`.
+        self._has_missed = False
         self._notices = Notices()
         self._lock = threading.RLock()
-        self._look()
-        self._has_news, self.modules_seen = False, -1  # The first call may well make some.
+        self._search()
+        self._has_missed, self.modules_seen = False, -1  # The first call may create more.
 
     def entering(
         self, draws: Draws, first: int, rows: Sequence[int], indices: Sequence[Any], epoch: int
@@ -93,9 +93,9 @@ class Generators:
             return False
         before_looking()
         with self._lock:
-            self._look()
-            has_news, self._has_news = self._has_news, False
-        return has_news
+            self._search()
+            has_missed, self._has_missed = self._has_missed, False
+        return has_missed
 
     def restored_after(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Calls the function and puts the generators back, for loading in the caller."""
@@ -118,41 +118,43 @@ class Generators:
         return restore
 
     def expect_more(self) -> None:
-        """Has the next `missed_some` look again, as the code or the data has changed."""
+        """Has the next `missed_some` search again, as the code or the data has changed."""
         self.modules_seen = -1
 
     def note_unseeded(self, place: object) -> None:
-        """Notes that code there has created a generator. The first time, we look if it is kept."""
-        if place not in self._places:
-            self._places.add(place)
-            self._has_news, self.modules_seen = True, -1
+        """Code at this place has created a generator. Once for each, we check if it is kept."""
+        if place not in self._unseeded_places:
+            self._unseeded_places.add(place)
+            self._has_missed, self.modules_seen = True, -1
 
     def say(self, text: str) -> None:
         self._notices.say(text)
 
-    def _look(self) -> None:
+    def _search(self) -> None:
         self.modules_seen = len(sys.modules)
         frameworks = torch_generator() is None, unseeded.take_over(), not numba_generators()
-        self._has_news |= frameworks != self._frameworks
+        self._has_missed |= frameworks != self._frameworks
         self._frameworks = frameworks
-        reach, twins = _reach_of_all(self._roots), dict[str, bytes]()
+        reach, names_by_state = _reach_of_all(self._roots), dict[str, bytes]()
         self.key_types |= reach.key_types
         for path, generator, kind in _found_in(reach):
             if id(generator) in self._held or not self._is_wanted(generator):
                 continue
-            if len(self._held) == _MANY:
+            if len(self._held) == _MANY_GENERATORS:
                 self.say(
-                    f"The loading code holds over {_MANY} random generators, such as {path}. Each "
-                    f"is seeded for each sample, which makes loading slow. {_FEWER}"
+                    f"The loading code holds over {_MANY_GENERATORS} random generators, such as "
+                    f"{path}. Each is seeded for each sample, which makes loading slow. {_FEWER}"
                 )
-            self._uses[path] += 1
-            state, name = kind.state(generator), f"{path} {self._uses[path]}"
+            self._path_counts[path] += 1
+            state, name = kind.state(generator), f"{path} {self._path_counts[path]}"
             # Generators that were given one seed draw alike, as for an image and its mask.
-            key = twins.setdefault(f"{type(generator)} {state}", name.encode(errors="replace"))
+            key = names_by_state.setdefault(
+                f"{type(generator)} {state}", name.encode(errors="replace")
+            )
             self._held[id(generator)] = held = _Held(generator, kind, key)
             if self._saved is not None:
                 self._saved.append((held, state))
-            self._has_news = True
+            self._has_missed = True
         if self._held and self._seed not in self.seeders:
             self.seeders.insert(0, self._seed)
 
@@ -176,17 +178,21 @@ def _restore(saved: list[tuple[_Held, Any]]) -> None:
 
 
 def _reach_of_all(roots: Mapping[str, Any]) -> Reach:
-    """A walk sees only the start of a long container. It goes further while that finds more."""
+    """A walk sees only the start of a long container. This goes on while it finds generators."""
     reach, known, count, entries = Reach(roots), Kinds(), 0, 2 * LONG
     while len(found := [visit for visit in reach.visits if known.of(visit.value)]) > count:
         count = len(found)
-        if count > _MOST or (count > _MANY and len(reach.visits) == _MOST_VISITS):
+        if count > _MOST_GENERATORS or (
+            count > _MANY_GENERATORS and len(reach.visits) == _MOST_VISITS
+        ):
             raise WorkerError(
                 "The loading code holds more random generators than can be seeded for each "
                 f"sample, such as {found[-1].path}. They would repeat their draws. {_FEWER}"
             )
         holders = {id(holder) for visit in found for holder in visit.holders()}
-        if not holders & reach.long and (count <= _MANY or len(reach.visits) < MOST_VISITS):
+        if not holders & reach.long and (
+            count <= _MANY_GENERATORS or len(reach.visits) < MOST_VISITS
+        ):
             break
         reach = Reach(roots, most=_MOST_VISITS, followed=dict.fromkeys(holders, entries))
         entries *= 8

@@ -38,15 +38,18 @@ class StateWatch:
     def moved(self, *, only_counters: bool = False, with_growth: bool = True) -> list[str]:
         """The paths of those that have changed, and of iterators, which may have.
 
-        It is no change that a value is first set, as a handle is, unless it is a number.
+        A value that is set for the first time, such as a handle, counts only if it is a number.
         """
         paths = []
         for (value, path, _), before, mark in self._before:
             now = mark_of(value)
             if _is_iterator(value):
-                paths += [path] * (mark is None or now != mark)
-            elif now != mark and not only_counters:
-                paths += [path] * (with_growth or not _has_grown(value, before))
+                has_moved = mark is None or now != mark
+            else:
+                is_ignored = only_counters or (not with_growth and _has_grown(value, before))
+                has_moved = now != mark and not is_ignored
+            if has_moved:
+                paths.append(path)
             for key, new in entries_of(value).items():
                 old = before.get(key, MISSING)
                 if is_same(old, new) or (old is MISSING and type(value) in _SEQUENCES):
@@ -118,7 +121,7 @@ def set_entry(holder: Any, key: Any, value: Any) -> None:
 
 
 def mark_of(value: Any) -> object:
-    """A cheap sign of what `entries_of` doesn't show. None if there is none."""
+    """A checksum, position or length: a cheap sign of a change that `entries_of` can't show."""
     with contextlib.suppress(Exception):  # As from a closed file.
         if is_a(value, "torch", "Tensor") and value.numel() <= LONG:
             value = value.detach().cpu().numpy()

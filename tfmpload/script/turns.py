@@ -20,8 +20,8 @@ T = TypeVar("T")
 _WATCHED_AT_FIRST, _WATCHED_ONE_IN = 256, 31
 
 
-class _Shared:
-    """Hold the lock to seed, and to take a turn. Any other change of a state is a thread's draw."""
+class _DrawDetector:
+    """Seeding and turns happen under the lock. So any other change of a state is a draw."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -30,13 +30,14 @@ class _Shared:
         self._has_seen_a_draw = False
 
     def check(self) -> None:
-        noted, self._noted = self._noted, None
-        if noted is None:
+        """Warns if a generator has moved since `note`."""
+        if self._noted is None:
             return
-        pairs = zip(noted[1], noted[0].states(), strict=False)
+        (owner, states), self._noted = self._noted, None
+        pairs = zip(states, owner.states(), strict=False)
         if any(before is not None and before != now for before, now in pairs):
             self._has_seen_a_draw = True
-            noted[0].say(
+            owner.say(
                 "With threads_per_worker above 1, the loading code draws from a generator that its "
                 "threads share, such as np.random. An async load has such threads for the source, "
                 "and for asyncio.to_thread. So the batches depend on timing, and a resume is not "
@@ -50,17 +51,17 @@ class _Shared:
             self._noted = owner, owner.states()
 
 
-_shared = _Shared()
-effects.at_fork(after_in_child=lambda: _Shared.__init__(_shared))
+_detector = _DrawDetector()
+effects.at_fork(after_in_child=lambda: _DrawDetector.__init__(_detector))
 
 
 def watched(entered: Iterator[T], owner: Owner) -> Iterator[T]:
     """For a thread that seeds the generators as it enters each sample."""
     while True:
-        with _shared.lock:
-            _shared.check()
+        with _detector.lock:
+            _detector.check()
             entry = next(entered, None)
-            _shared.note(owner)
+            _detector.note(owner)
         if entry is None:
             return
         yield entry
@@ -74,14 +75,15 @@ class Turns:
         self._sample = sample
         self._has_begun = self._is_running = False
         # With one thread, the sample goes on from what the source may have drawn.
-        self._restore = None if has_several_threads() else sample[4].saved()
+        *_, owner, _ = sample
+        self._restore = None if has_several_threads() else owner.saved()
 
     def take(self, step: Callable[..., T], *arguments: Any) -> T:
         if self.is_over or self._is_running:
             return step(*arguments)
         draws, number, _, _, owner, _ = self._sample
-        with _shared.lock:
-            _shared.check()
+        with _detector.lock:
+            _detector.check()
             if not self._has_begun:  # Some generators are each thread's own.
                 draws.seed(number, owner)
             if self._restore is not None:
@@ -91,7 +93,7 @@ class Turns:
                 return step(*arguments)
             finally:
                 self._is_running, self._restore = False, None if self.is_over else owner.saved()
-                _shared.note(owner)
+                _detector.note(owner)
 
 
 def in_one_turn(function: Callable[..., T], *arguments: Any) -> T:

@@ -88,17 +88,21 @@ def _python_seed(original: Callable[..., None], generator: Any, a: Any = None) -
 
 def _tensorflow_set_seed(original: Callable[[Any], None], seed: Any) -> None:
     if (sample := current_sample()) is not None:
-        sample[5].append(_TF_SEEDS)  # The code has seeded TensorFlow for this sample itself.
+        *_, requests = sample
+        requests.append(_TF_SEEDS)  # The code has seeded TensorFlow for this sample itself.
     original(seed)
 
 
 def _tensorflow_seeds(original: Callable[[Any], Any], op_seed: Any) -> Any:
     """`tf.random.set_seed` for each sample would have TensorFlow build all its kernels anew."""
-    if (sample := current_sample()) is None or _TF_SEEDS in sample[5]:
+    if (sample := current_sample()) is None:
+        return original(op_seed)
+    *_, owner, requests = sample
+    if _TF_SEEDS in requests:
         return original(op_seed)
     context = sys.modules[_TF_CONTEXT]
     if not context.executing_eagerly():
-        sample[4].say(
+        owner.say(
             "The loading code has a random op inside a tf.function, whose draws can't belong to "
             "the sample. So the batches depend on the workers, and a resume is not exact. Remove "
             "tf.function, or use tf.random.stateless_* with a seed from tfmpload.rng()."

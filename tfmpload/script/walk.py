@@ -29,7 +29,7 @@ MOST_VISITS = 30_000
 CACHED_FUNCTION = type(functools.cache(abs))
 
 _FIRST_FEW = 8
-_SHORT = 32  # The entries of a longer container wait until all code has been seen.
+_SHORT = 32  # The entries of a longer container are visited after all code.
 _DISPATCHER = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _SEQUENCES = (list, tuple, collections.deque)
@@ -72,7 +72,7 @@ class Reach:
 
     Attributes:
         names: Every name that the user's code mentions.
-        imports: The modules that it imports inside functions, and names that may be such.
+        imports: What it imports inside functions. After `from a import b`, both `a` and `a.b`.
         modules: The user's modules that a worker has to import for it.
         libraries, library_classes: The installed ones that it refers to.
         key_types: The classes whose instances are keys of a dict or members of a set.
@@ -108,7 +108,9 @@ class Reach:
         self._next: collections.deque[Visit] = collections.deque()
         self._later: collections.deque[Visit] = collections.deque()
         self._add("", roots.items())
-        while (queue := self._next or self._later or self._named()) and len(self.visits) < most:
+        while queue := self._next or self._later or self._queue_named_members():
+            if len(self.visits) >= most:
+                break
             self.visits.append(visit := queue.popleft())
             if (entries := entries_of(visit.value)) is None:
                 self._expand(visit)
@@ -116,7 +118,7 @@ class Reach:
                 self._add(visit.path, entries, visit)
                 self._add("", [("class", type(visit.value))])
 
-    def _named(self) -> collections.deque[Visit]:
+    def _queue_named_members(self) -> collections.deque[Visit]:
         for module in self._by_names or ():
             members = members_of(files.namespace(module))
             self._add(module.__name__, [pair for pair in members if pair[0] in self.names])
@@ -204,22 +206,24 @@ class Reach:
             self.key_types.update(map(type, itertools.islice(value, _FIRST_FEW)))
             return True
         if issubclass(kind, dict) or (is_packed and issubclass(kind, Mapping)):
-            items, count = (value.items(), len(value)) if is_packed else _of(dict, value, "items")
-            pairs = list(self._followed(value, items, count))
+            items, count = (
+                (value.items(), len(value)) if is_packed else _builtin_entries(dict, value, "items")
+            )
+            pairs = list(self._entries_to_follow(value, items, count))
             self.key_types.update(type(key) for key, _ in pairs)
             entries = [(k if type(k) in ATOMS else n, v) for n, (k, v) in enumerate(pairs)]
         else:
             if base := next((base for base in _SEQUENCES if issubclass(kind, base)), None):
-                items, count = _of(base, value, "__iter__")
+                items, count = _builtin_entries(base, value, "__iter__")
             elif (is_packed and issubclass(kind, Sequence)) or is_object_column(value):
                 items, count = value, len(value)
             else:
                 return False
-            entries = list(enumerate(self._followed(value, items, count)))
+            entries = list(enumerate(self._entries_to_follow(value, items, count)))
         self._add(visit.path, entries, visit, waits=count > _SHORT)
         return True
 
-    def _followed(self, container: Any, items: Iterable[Any], count: int) -> Iterable[Any]:
+    def _entries_to_follow(self, container: Any, items: Iterable[Any], count: int) -> Iterable[Any]:
         if count > max(LONG, most := self._entries_followed.get(id(container), _FIRST_FEW)):
             self.long.add(id(container))
             count = most
@@ -300,7 +304,7 @@ def operands(code: types.CodeType, *operations: str) -> list[str]:
     return [step.argval for step in dis.get_instructions(code) if step.opname in operations]
 
 
-def _of(base: type, container: Any, method: str) -> tuple[Iterable[Any], int]:
+def _builtin_entries(base: type, container: Any, method: str) -> tuple[Iterable[Any], int]:
     """Its entries and their number, by the builtin's methods and not a subclass's."""
     return getattr(base, method)(container), base.__len__(container)  # type: ignore[attr-defined]
 

@@ -58,12 +58,12 @@ class ChangeWatch:
                 self._bulk.append((time.thread_time() - began, place, state))
             self._bulk.sort(key=lambda each: each[:2])
             self._outline = outline
-        self._asked = time.monotonic()
+        self._checked_at = time.monotonic()
 
     def has_changed(self, *, waits: bool) -> bool:
         """Unless it `waits` for all to be read, ask `missed` as the pass goes on."""
-        before, self._asked = self._asked, time.monotonic()
-        patience = max(_WAIT_SECONDS, _WAIT_SHARE * (self._asked - before))
+        before, self._checked_at = self._checked_at, time.monotonic()
+        patience = max(_WAIT_SECONDS, _WAIT_SHARE * (self._checked_at - before))
         self._reader = None  # An earlier one stops.
         try:
             outline, parts = self._outlined([])
@@ -79,7 +79,7 @@ class ChangeWatch:
                 return True
         if later:
             reader = threading.Thread(
-                None, self._read_on, "tfmpload-changes", (later,), daemon=True
+                None, self._compare_on_thread, "tfmpload-changes", (later,), daemon=True
             )
             self._reader = reader
             reader.start()
@@ -91,7 +91,7 @@ class ChangeWatch:
             reader.join()
         return self._missed
 
-    def _read_on(self, bulk: list[tuple[Any, Any]]) -> None:
+    def _compare_on_thread(self, bulk: list[tuple[Any, Any]]) -> None:
         def is_wanted() -> bool:
             time.sleep(0)  # The trainer's threads need the GIL more.
             return self._reader is threading.current_thread()
@@ -108,16 +108,16 @@ class ChangeWatch:
         outliner.dump(self._read())
         return outliner.hash.digest(), outliner.bulk
 
-    def _is_same(self, part: Any, state: Any, goes_on: Callable[[], bool] = lambda: True) -> bool:
+    def _is_same(self, part: Any, state: Any, is_wanted: Callable[[], bool] = lambda: True) -> bool:
         try:
             if type(state) is bytes:
-                return self._digest(part, [], goes_on) == state
+                return self._digest(part, [], is_wanted) == state
             return bool(state == _entries(part))  # Objects that are the same need no comparison.
         except Exception:
             return False
 
     def _digest(
-        self, part: Any, kept: list[Any], goes_on: Callable[[], bool] = lambda: True
+        self, part: Any, kept: list[Any], is_wanted: Callable[[], bool] = lambda: True
     ) -> bytes:
         digester = _Digester(self._handles, kept)
         if type(part) not in _CONTAINERS and not _holds_objects(part):
@@ -129,7 +129,7 @@ class ChangeWatch:
         for start in range(0, len(entries), _ENTRIES_AT_ONCE):
             digester.memo = shared
             digester.dump(entries[start : start + _ENTRIES_AT_ONCE])
-            if not goes_on():
+            if not is_wanted():
                 break
         return digester.hash.digest()
 
@@ -228,7 +228,7 @@ class _Digester(Pickler):
     def _array(self, array: Any) -> Any:
         if type(array) not in (np.ndarray, np.memmap) or array.dtype.hasobject:
             return None
-        if (mapped := _unread_map(array)) is not None:
+        if (mapped := _map_judged_by_time(array)) is not None:
             mapped.flush()  # Only a write to a page that has been saved changes the file's time.
             return [super().reducer_override(array), _stamp(mapped.filename)]
         if (overlap := overlapping(array)) is not None:
@@ -245,7 +245,7 @@ class _Digester(Pickler):
         return id(value)
 
 
-def _unread_map(array: Any) -> Any:
+def _map_judged_by_time(array: Any) -> Any:
     """The memmap that an array lies in, if its file's time has to stand for its content."""
     mapped = mapped_file_of(array)
     is_compared = mapped is None or (mapped.mode != "r" and array.nbytes <= _MOST_MAPPED_BYTES)
@@ -295,7 +295,7 @@ def _is_bulky(value: Any) -> bool:
         is_large = (
             value.size > _MOST_ENTRIES if value.dtype.hasobject else value.nbytes > _MOST_BYTES
         )
-        return is_large and _unread_map(value) is None
+        return is_large and _map_judged_by_time(value) is None
     # Compiled code, as of a tokenizer or a table, may take long to give its state.
     method = getattr(kind, "__getstate__", None)
     is_compiled = type(method) is types.MethodDescriptorType and method.__objclass__ is not object

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 
 from tfmpload.script import files
 from tfmpload.script.walk import ATOMS, attributes_of
-from tfmpload.snapshot import libraries, per_thread, pickling, values
+from tfmpload.snapshot import libraries, per_thread, pickling, roles, values
 from tfmpload.snapshot.payload import Payload
-from tfmpload.snapshot.settling import Link
+from tfmpload.snapshot.settling import linked
 from tfmpload.snapshot.usage import Usage
 from tfmpload.snapshot.values import MISSING, Address, Registration, Setting, Shipped
 from tfmpload.sources.shared import shared_containers
@@ -62,12 +62,14 @@ class Contents:
         self.per_thread: dict[Address, list[Setting]] = {}
         self._usage, self._shared = usage, shared_containers(reach)
         self._locks: dict[int, Deferred] = {}
-        self._links = {id(vars(m)): Link(Address(name, ())) for name, m in reach.modules.items()}
+        # By its id, the address under which an object travels. Other pickles only refer to that.
+        self._homes = {id(vars(m)): Address(name, ()) for name, m in reach.modules.items()}
         named = [pair for name in reach.modules for pair in usage.values_of(name)]
         for address, value in named:  # Of an object that has several names, the first counts.
             is_linked = type(value) not in (*ATOMS, tuple, Registration) and value is not MISSING
             if is_linked and usage.is_named(address) and not issubclass(type(value), _NEVER_LINKED):
-                self._links.setdefault(id(value), Link(address))
+                self._homes.setdefault(id(value), address)
+        self._links = {key: Deferred(linked, (home,)) for key, home in self._homes.items()}
         self._add([*named, *[(address, address.get()) for address in usage.patched]])
 
     def add_values_of(self, modules: Iterable[str]) -> None:
@@ -118,10 +120,9 @@ class Contents:
         address, value = setting.address, setting.value
         if type(value) in ATOMS or value is MISSING:
             return setting
-        link = self._links.get(id(value))
-        is_home = link is None or link.address == address
+        is_home = self._homes.get(id(value), address) == address
         payload, parts = self._packed(value, is_home=is_home), None
-        if payload is None or (is_home and _holds_numbers(value, _MOST_DEPTH // 2)):
+        if payload is None or (is_home and _has_part_with_role(value, _MOST_DEPTH // 2)):
             outer, parts = (*outer, id(value)), []
             is_holder = per_thread.is_holder(value)
             found = self._usage.thread_settings_at(address) if is_holder else values.parts_of(value)
@@ -139,7 +140,7 @@ class Contents:
             if not values.is_open_to_parts(value) and type(value) is not Registration:
                 self.handles.add(id(value))
             payload = self._packed(value, with_new_locks=True)
-        elif any(p.role == "address" and p.value >= values.HIGH_ADDRESS for p in parts or ()):
+        elif any(roles.is_surely_pointer(part.role, part.value) for part in parts or ()):
             payload = None
         opener = payload and functools.partial(pickling.unpack, payload)
         is_large = payload is not None and payload.nbytes > _COMPARED_BYTES
@@ -160,13 +161,13 @@ class Contents:
             return None
 
 
-def _holds_numbers(value: Any, depth: int) -> bool:
-    """Whether any of its parts may stand for something in this process, as a pointer does."""
+def _has_part_with_role(value: Any, depth: int) -> bool:
+    """Any small number may be a descriptor, so those count only in the user's own objects."""
     parts = values.parts_of(value).values() if depth and values.is_open_to_parts(value) else ()
-    roles = (
-        "address",
-        "pid",
-        "accelerator",
-        *["descriptor"] * files.is_own(type(value).__module__),
+    wanted: tuple[str, ...] = ("address", "pid", "accelerator")
+    if files.is_own(type(value).__module__):
+        wanted += ("descriptor",)
+    return any(
+        roles.role_of(part).startswith(wanted) or _has_part_with_role(part, depth - 1)
+        for part in parts
     )
-    return any(values.role_of(p).startswith(roles) or _holds_numbers(p, depth - 1) for p in parts)

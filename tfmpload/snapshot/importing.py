@@ -31,10 +31,10 @@ class ModuleText(NamedTuple):
     code: types.CodeType | None = None  # What the script ran, if the text may be a later one.
 
     def __reduce__(self) -> Any:
-        return _source, (marshal.dumps(tuple(self)),)
+        return _unmarshalled, (marshal.dumps(tuple(self)),)
 
 
-def _source(data: bytes) -> ModuleText:
+def _unmarshalled(data: bytes) -> ModuleText:
     return ModuleText(*marshal.loads(data))
 
 
@@ -44,7 +44,9 @@ class ImportedFiles(NamedTuple):
     folders: dict[str, str]  # Where the script has found each other top-level module.
 
 
-_known: dict[str, tuple[ModuleSpec, ModuleText]] = {}  # By the path. A reload makes a new spec.
+_texts_read: dict[
+    str, tuple[ModuleSpec, ModuleText]
+] = {}  # By the path. A reload makes a new spec.
 
 
 def snapshot(unread: dict[str, ModuleText]) -> ImportedFiles:
@@ -93,15 +95,15 @@ def _as_imported(module: types.ModuleType, spec: ModuleSpec, path: str) -> Modul
     """
     import psutil  # A worker starts sooner without it.
 
-    known_spec, known = _known.get(path, (None, None))
-    text, is_old = b"", False
+    known_spec, known = _texts_read.get(path, (None, None))
+    text, is_older_than_process = b"", False
     with contextlib.suppress(OSError):
         text = Path(path).read_bytes()
         changed = max(os.path.getmtime(path), os.path.getctime(path))
-        is_old = changed < psutil.Process().create_time()
+        is_older_than_process = changed < psutil.Process().create_time()
     candidates = [known] if known and known_spec is spec else []
     # Another loader, such as pytest's, may compile the same text to other code.
-    if is_old or not isinstance(spec.loader, SourceFileLoader):
+    if is_older_than_process or not isinstance(spec.loader, SourceFileLoader):
         return candidates[0] if candidates else _remember(spec, ModuleText(path, text))
     cached: list[ModuleText] = []
     with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
@@ -113,7 +115,7 @@ def _as_imported(module: types.ModuleType, spec: ModuleSpec, path: str) -> Modul
     for candidate in candidates:
         with contextlib.suppress(SyntaxError, ValueError):
             code = candidate.code or compile(candidate.text, path, "exec", dont_inherit=True)
-            if _fits(module, code):
+            if _defines_functions_of(module, code):
                 return _remember(spec, candidate._replace(code=code))
     return (
         f"{path} has been changed since the script imported it, so the workers would run other "
@@ -122,22 +124,22 @@ def _as_imported(module: types.ModuleType, spec: ModuleSpec, path: str) -> Modul
 
 
 def _remember(spec: ModuleSpec, source: ModuleText) -> ModuleText:
-    _known[source.path] = spec, source
+    _texts_read[source.path] = spec, source
     return source
 
 
-def _fits(module: types.ModuleType, code: types.CodeType) -> bool:
+def _defines_functions_of(module: types.ModuleType, code: types.CodeType) -> bool:
     """Whether the code defines the module's functions. Leftovers from a reload don't count."""
-    compiled = {_essence(each) for each in codes_in(code)}
-    names = {essence[0] for essence in compiled}
+    compiled = {_without_lines(each) for each in codes_in(code)}
+    names = {name for name, *_ in compiled}
     live = _codes_of(list(vars(module).values()), module, depth=4)
-    return all(_essence(each) in compiled for each in live if each.co_name in names)
+    return all(_without_lines(each) in compiled for each in live if each.co_name in names)
 
 
-def _essence(code: types.CodeType) -> tuple[Any, ...]:
+def _without_lines(code: types.CodeType) -> tuple[Any, ...]:
     """The code without its line numbers, which a new comment would change."""
     constants = [
-        _essence(c) if isinstance(c, types.CodeType) else (type(c), c) for c in code.co_consts
+        _without_lines(c) if isinstance(c, types.CodeType) else (type(c), c) for c in code.co_consts
     ]
     return code.co_name, code.co_code, code.co_names, code.co_varnames, *constants
 

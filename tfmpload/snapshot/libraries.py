@@ -11,10 +11,11 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tfmpload.script import files
-from tfmpload.script.walk import ATOMS, Reach, codes_in, function_in
-from tfmpload.snapshot import configuration, per_thread, syntax
+from tfmpload.script.walk import ATOMS, Reach
+from tfmpload.snapshot import configuration, first_use, per_thread
+from tfmpload.snapshot.roles import role_of
 from tfmpload.snapshot.settling import Values
-from tfmpload.snapshot.values import MISSING, Address, Setting, role_of
+from tfmpload.snapshot.values import MISSING, Address, Setting
 from tfmpload.system import effects
 
 # These have thousands of modules, and no switch that `configuration.py` doesn't cover.
@@ -164,20 +165,5 @@ def _set_switches(module: str, shipped: list[tuple[tuple[str, ...], Any, str]]) 
         own = scope.get(names[0], MISSING) if len(names) == 1 else Address(module, names).get()
         if _is_switch(own) and (type(own), own) != (type(value), value):
             setting = Setting(Address(module, names), value, role)
-            is_lazy = (not own or own == -1) and _is_set_up_on_first_use(setting)
+            is_lazy = first_use.is_unset(own) and first_use.is_set_up_by_library(setting)
             Values.current.settle(setting._replace(is_lazy=is_lazy))
-
-
-def _is_set_up_on_first_use(setting: Setting) -> bool:
-    """Whether the library's code that gives the name its value does other work too."""
-    name, scope = setting.address.names[-1], vars(sys.modules[setting.address.module])
-    members = [*scope.values()]
-    members += [m for each in members if issubclass(type(each), type) for m in vars(each).values()]
-    functions = map(function_in, members)
-    own = [f for f in functions if type(f) is types.FunctionType and f.__globals__ is scope]
-    found = syntax.first_use_setters([c for f in own for c in codes_in(f.__code__)], name)
-    others = {other for code in found for other in code.co_names} - {name}
-    if setting.role or (type(setting.value) in (bool, int) and setting.value == 1):
-        return bool(others)
-    # Any other value is as likely a default that the script has replaced, and is needed at once.
-    return any(other[:1] == "_" and not callable(scope.get(other, abs)) for other in others)

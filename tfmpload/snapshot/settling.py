@@ -1,7 +1,7 @@
 """Gives the modules that a worker has imported the values that they have in the script.
 
-A worker keeps what its own import has made where that is the same, and where it stands for the
-worker itself. It also does for itself whatever is set up on first use.
+A worker keeps a value of its own import if that is equal, or belongs to its process. It also does
+for itself whatever is set up on first use. A value that it needs and can't get is an error.
 """
 
 from __future__ import annotations
@@ -12,36 +12,27 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfmpload.errors import WorkerError
 from tfmpload.script import files
 from tfmpload.script.generators import after_each_call
 from tfmpload.script.walk import dispatcher_in
-from tfmpload.snapshot import per_thread, syntax
+from tfmpload.snapshot import first_use, per_thread, roles
 from tfmpload.snapshot.importing import text_of
+from tfmpload.snapshot.roles import role_of
 from tfmpload.snapshot.values import (
-    HIGH_ADDRESS,
     MISSING,
     Address,
     Registration,
     Setting,
     Shipped,
     kind_of,
-    role_of,
 )
 
-_is_own: dict[Address, bool] = {}  # Whether the worker keeps its own value. Decided at the import.
+# Whether the worker keeps its own value. It is decided once, as a later snapshot finds it changed.
+_is_kept: dict[Address, bool] = {}
 _lock = threading.RLock()
-
-
-class Link(NamedTuple):
-    """Stands in a pickle for a module's value, so that it stays one object in the worker."""
-
-    address: Address
-
-    def __reduce__(self) -> Any:
-        return _linked, (self.address,)
 
 
 class Values:
@@ -58,8 +49,8 @@ class Values:
             self._waiting.setdefault(each.address.module, {})[each.address] = each
         self._is_same = is_same
         self._given: list[tuple[Setting, Any]] = []  # With the object that was put in its place.
-        self._kept: set[int] = set()
-        self._lost: list[Setting] = []
+        self._visited: set[int] = set()  # The ids of the worker's own objects.
+        self._lost: list[Setting] = []  # Those that could not be sent or set.
         self._deleted: list[Address] = []
         self._is_unpickled = self._is_set_up = False
         self._descriptors = {number for number in range(64) if role_of(number)}  # tfmpload's own.
@@ -75,15 +66,14 @@ class Values:
                 for address in list(self._waiting.get(name, ())):
                     self.apply_one(address)
                 self._waiting.pop(name, None)
-        # Until the job is there, a module may be imported that needs such a name.
+        # Names are deleted last, since a module that the job imports may still need them.
         while self._is_unpickled and self._deleted:
             if (address := self._deleted.pop()).get() is not MISSING:
                 delattr(address.owner(), address.names[-1])
         if self._is_set_up:
             self._refuse_lost()
 
-    def begin(self) -> None:
-        """Call it once the job has been unpickled."""
+    def after_unpickling(self) -> None:
         self._is_unpickled = True
         self.apply()
 
@@ -106,22 +96,25 @@ class Values:
         own = address.get()
         if value is MISSING:
             self._deleted.append(address)
-        elif _is_own.setdefault(address, self._stands_for_this_process(setting, own)):
             return
-        elif type(value) is Shipped:
+        if address not in _is_kept:
+            _is_kept[address] = self._belongs_to_this_process(setting, own)
+        if _is_kept[address] or (type(own) is type(value) and own == value):
+            return
+        if type(value) is Shipped:
             self._settle_object(setting, own, in_place or not files.is_own(address.module))
-        elif type(own) is type(value) and own == value:
-            return
-        elif setting.is_lazy and (not own or own == -1):
+        elif setting.is_lazy and first_use.is_unset(own):
             self._postponed[address] = own, setting
             after_each_call[:] = [self._after_first_use]
-        elif setting.role == "address" and (value >= HIGH_ADDRESS or _may_be_from_c(address)):
+        elif setting.role == "address" and roles.is_pointer(
+            value, text_of(address.module), address.variable().names[-1]
+        ):
             self._lost.append(setting)
         else:
             self._set(setting, value)
 
-    def finish(self) -> None:
-        """Call it after `setup`, which may have made the values that could not travel."""
+    def after_setup(self) -> None:
+        """`setup` may have made the values that could not be sent. Raises for the others."""
         self._is_set_up = True
         self._given = [pair for pair in self._given if pair[0].address.get() is pair[1]]
         self._refuse_lost()
@@ -136,7 +129,7 @@ class Values:
             again = [setting for setting, _ in self._given if setting.address.module in modules]
             before = len(self._given)
             for _, setting in done:
-                del self._postponed[setting.address], _is_own[setting.address]
+                del self._postponed[setting.address], _is_kept[setting.address]
                 again.append(setting._replace(is_lazy=False))
             for setting in again:
                 self.settle(setting, in_place=True)
@@ -146,10 +139,10 @@ class Values:
 
     def _settle_object(self, setting: Setting, own: Any, in_place: bool) -> None:
         value: Shipped = setting.value
-        # The worker has one object under two names here, and the other has given it its parts.
-        is_taken = value.parts and id(own) in self._kept and not per_thread.is_holder(own)
-        self._kept.add(id(own))
-        if value.parts is not None and kind_of(own) == value.kind and not is_taken:
+        # One object of the worker's may have two names, of which the script has replaced one.
+        is_updated = value.parts and id(own) in self._visited and not per_thread.is_holder(own)
+        self._visited.add(id(own))
+        if value.parts is not None and kind_of(own) == value.kind and not is_updated:
             if type(own) is dict and value.parts:
                 for key in own.keys() - {part.address.names[-1] for part in value.parts}:
                     del own[key]
@@ -173,24 +166,18 @@ class Values:
                 opened = own
             self._set(setting, opened)
 
-    def _stands_for_this_process(self, setting: Setting, own: Any) -> bool:
-        """Whether the module computes the value from its process, as it does a pid or a device."""
-        role = setting.role
-        if setting.address in _is_own or not (role or (setting.value is True and own is False)):
+    def _belongs_to_this_process(self, setting: Setting, own: Any) -> bool:
+        """Whether the worker's import has worked out its own pid, descriptor, pointer or device."""
+        address = setting.address
+        if setting.role:
+            if type(own) is int and own in self._descriptors:
+                return False
+            return roles.is_counterpart(own, setting.role, *_definition(address.variable()))
+        if setting.value is not True or own is not False:
             return False
-        address = setting.address.variable() if role else setting.address
-        owner, name = address.owner(), address.names[-1]
-        is_instance = not isinstance(owner, (type, types.ModuleType, dict, list, tuple))
-        module = type(owner).__module__ if is_instance else address.module
-        if not role:  # Another module may have worked it out, under the same name.
-            is_alias = any(is_own and each.names[-1] == name for each, is_own in _is_own.items())
-            return is_alias or syntax.asks_for_accelerator(text_of(module), name)
-        if role == "cpu" or role_of(own) != ("cpu" if role == "accelerator" else role):
-            return False
-        if type(own) is int and own in self._descriptors:
-            return False
-        is_pointer = role == "address" and own >= HIGH_ADDRESS
-        return is_pointer or syntax.is_computed(text_of(module), name)
+        # It may say that there is a GPU, or be imported from another module that says so.
+        kept_names = {each.names[-1] for each, is_kept in _is_kept.items() if is_kept}
+        return address.names[-1] in kept_names or roles.asks_for_accelerator(*_definition(address))
 
     def _set(self, setting: Setting, value: Any) -> None:
         owner, name = setting.address.owner(), setting.address.names[-1]
@@ -227,14 +214,15 @@ class Values:
         self._lost = []
 
 
-def _may_be_from_c(address: Address) -> bool:
-    """A low number counts as a pointer only if its module computes it and can call C."""
-    text, name = text_of(address.module), address.variable().names[-1]
-    packages = {full.partition(".")[0] for full, _ in syntax.imports(text)}
-    return bool(packages & {"ctypes", "cffi"}) and syntax.is_computed(text, name)
+def _definition(address: Address) -> tuple[bytes, str]:
+    """The text that assigns this variable, and its name. For an attribute, that of its class."""
+    owner = address.owner()
+    is_instance = not isinstance(owner, (type, types.ModuleType, dict, list, tuple))
+    return text_of(type(owner).__module__ if is_instance else address.module), address.names[-1]
 
 
-def _linked(address: Address) -> Any:
+def linked(address: Address) -> Any:
+    """A pickle calls it in place of a module's value, so that this stays one object."""
     module = importlib.import_module(address.module)
     if not address.names:
         return vars(module)

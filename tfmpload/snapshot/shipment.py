@@ -192,7 +192,7 @@ def _unpack(surroundings: _Surroundings, contents: Payload) -> Shippable:
     opened: Shippable = pickling.unpack(job)
     for name in surroundings.early:
         importlib.import_module(name)
-    own.begin()
+    own.after_unpickling()
     reporting.follow(surroundings.rules)
     return opened
 
@@ -203,5 +203,5 @@ def start(shipment: Payload) -> Any:
     reporting.route_records()
     job.setup()
     reporting.route_records()
-    Values.current.finish()
+    Values.current.after_setup()
     return job

@@ -12,7 +12,7 @@ from typing import Any
 
 from tfmpload.script import files
 from tfmpload.script.walk import ATOMS, Reach, codes_in
-from tfmpload.snapshot import libraries, per_thread, syntax, values
+from tfmpload.snapshot import first_use, libraries, per_thread, roles, syntax, values
 from tfmpload.snapshot.importing import ImportedFiles, ModuleText
 from tfmpload.snapshot.values import MISSING, Address, Setting
 
@@ -24,8 +24,8 @@ class Usage:
     """What the parts of a job use, with the files that only the workers will import.
 
     Attributes:
-        reach: All that the code may come upon.
-        used: Of that, what it mentions by name.
+        reach: All that the code can reach, with every member of the modules that it refers to.
+        used: The same, with only those members whose names the code mentions.
         patched: What the user's code has changed in libraries.
         late_imports: The modules that the code imports as it runs, and the script has not so far.
     """
@@ -45,7 +45,7 @@ class Usage:
         self.reach.names |= names
         stems = {Path(path).stem for path in taken.unread}
         self.late_imports = sorted((self.reach.imports | stems) - sys.modules.keys())
-        self._looks_up = not self.used.names.isdisjoint(_LOOK_UP_BY_STRING)
+        self._looks_up_by_string = not self.used.names.isdisjoint(_LOOK_UP_BY_STRING)
         self.functions = [v.value for v in self.used.visits if type(v.value) is types.FunctionType]
         for function in filter(self._is_called, self.functions):
             self._codes += codes_in(function.__code__)
@@ -68,10 +68,12 @@ class Usage:
                 yield address, value
         text = self._texts.get(name, b"") if name in self.reach.modules else b""
         deleted = [Address(name, (n,)) for n in syntax.defined_names(text) if n not in vars(module)]
-        may_miss = not self.used.names.isdisjoint({"hasattr", "dir"})
+        tests_for_names = not self.used.names.isdisjoint({"hasattr", "dir"})
         for address in [*self._assigned, *deleted]:  # Also in places that `members` leaves out.
             is_new = address.module == name and members.keys().isdisjoint(address.with_outer_ones())
-            if is_new and (address.get() is not MISSING or may_miss or self.is_named(address)):
+            if is_new and (
+                address.get() is not MISSING or tests_for_names or self.is_named(address)
+            ):
                 yield address, address.get()
 
     def thread_settings(self, holder: Any, variable: str, found: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +93,7 @@ class Usage:
 
     def is_named(self, address: Address) -> bool:
         """Whether any code within reach may read it. That is wider than `is_used`."""
-        is_reached = self._looks_up or values.name_of(address) in self.reach.names
+        is_reached = self._looks_up_by_string or values.name_of(address) in self.reach.names
         return self.is_used(address) or (is_reached and address.module in self.reach.modules)
 
     def is_used(self, address: Address) -> bool:
@@ -101,28 +103,29 @@ class Usage:
 
     def is_watched(self, address: Address) -> bool:
         """Whether a change to it may change the samples."""
-        return self.is_used(address) or (self._looks_up and address.module in self.used.modules)
+        return self.is_used(address) or (
+            self._looks_up_by_string and address.module in self.used.modules
+        )
 
     def setting(self, address: Address, value: Any, outer: Setting | None = None) -> Setting:
         """Describes the value for a worker. If it is a part of another value, that is `outer`."""
-        name, role = address.names[-1], values.role_of(value)
+        name, role = address.names[-1], roles.role_of(value)
         is_entry = address.variable() != address
         is_assigned = address.variable() in self._assigned
-        if role and is_assigned and type(value) is int and value < values.HIGH_ADDRESS:
+        if role and is_assigned and type(value) is int and not roles.is_surely_pointer(role, value):
             role = ""  # It is the user's choice, and looks like a descriptor or address by chance.
         if outer is None:
             is_used = self.is_used(address)
         elif per_thread.is_holder(outer.value):
             is_named = name in self._names or name == per_thread.VALUE
-            may_be_cached = "setattr" in self._names or bool(syntax.setters(self._codes, name))
+            may_be_cached = "setattr" in self._names or bool(first_use.setters(self._codes, name))
             is_lazy = may_be_cached and type(value) not in ATOMS
             return Setting(address, value, role, outer.is_used and is_named, is_lazy)
         else:
             is_used = outer.is_used and (is_entry or name in self._names)
         if type(value) in ATOMS:
-            # A flag such as `ready = True` would make the worker skip its own set-up.
-            is_flag = type(value) in (bool, int) and value == 1
-            is_lazy = is_used and (is_flag or bool(role)) and self.sets_on_first_use(name)
+            may_show_set_up = first_use.is_flag(value) or bool(role)
+            is_lazy = is_used and may_show_set_up and self.sets_on_first_use(name)
         elif outer is not None and is_entry:
             is_lazy = outer.is_lazy
         else:
@@ -130,12 +133,11 @@ class Usage:
         return Setting(address, value, role, is_used, is_lazy)
 
     def sets_on_first_use(self, name: str) -> bool:
-        return bool(syntax.first_use_setters(self._codes, name))
+        return bool(first_use.guarded_setters(self._codes, name))
 
     def _sets_or_fills(self, name: str, value: Any) -> bool:
-        codes = [code for code in self._codes if name in code.co_names]
-        fills = type(value) in (dict, list) and any(map(syntax.adds_entries, codes))
-        return fills or bool(syntax.setters(codes, name))
+        fills = type(value) in (dict, list) and first_use.may_fill(self._codes, name)
+        return fills or bool(first_use.setters(self._codes, name))
 
     def _is_called(self, function: types.FunctionType) -> bool:
         """Whether a worker may call it. The walk also finds methods that only the script calls."""

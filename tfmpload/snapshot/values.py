@@ -11,8 +11,6 @@ import dataclasses
 import enum
 import io
 import os
-import re
-import stat
 import sys
 import threading
 import types
@@ -22,7 +20,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfmpload import system
 from tfmpload.checks import is_a
 from tfmpload.script import files
 from tfmpload.script.walk import ATOMS, LONG, attributes_of, dispatcher_in, function_in
@@ -34,13 +31,11 @@ class _Missing(enum.Enum):
 
 
 MISSING: Any = _Missing.MISSING  # It is the same object in a worker.
-HIGH_ADDRESS = 1 << 32  # A higher number is hardly ever a mapped address by chance.
 
 _MOST_PLAIN_PARTS = 2000
 _MOST_PLAIN_BYTES = 1 << 20
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _REGISTER = "register("
-_DEVICE = re.compile(r"/?(device:)?(?:(cpu)|cuda|mps|xpu|gpu)(:\d+)?", re.IGNORECASE)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
 
@@ -112,7 +107,7 @@ def _registrations(member: Any) -> dict[str, Registration]:
 class Setting(NamedTuple):
     address: Address
     value: Any  # On its way to a worker, an atom, a `Shipped` or `MISSING`.
-    role: str = ""  # See `role_of`.
+    role: str = ""  # See `roles.py`.
     is_used: bool = False  # The code that the workers run mentions it.
     is_lazy: bool = False  # That code sets it on first use.
 
@@ -228,21 +223,3 @@ def kind_of(value: Any) -> str:
         elif is_a(value, "sqlite3", "Connection"):
             about = os.path.basename(value.execute("PRAGMA database_list").fetchone()[2])
     return type(value).__qualname__ + (f" of {about}" if about else "")
-
-
-def role_of(value: Any) -> str:
-    """Whether it may be this process's device, pid, address or descriptor. Empty if it is none."""
-    kind = type(value)
-    if kind is str or (kind.__module__, kind.__name__) == ("torch", "device"):
-        found = _DEVICE.fullmatch(str(value))
-        return "" if found is None else "cpu" if found[2] else "accelerator"
-    if kind is not int or not 2 < value < 1 << 63:
-        return ""
-    if value == os.getpid():
-        return "pid"
-    if value >= 1 << 16:
-        return "address" * system.is_mapped(value)
-    try:
-        return f"descriptor {stat.S_IFMT(os.fstat(value).st_mode)}"
-    except OSError:
-        return ""
