@@ -1,5 +1,6 @@
 """Fixtures for all tests. Importing this file does not import TensorFlow."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import Log, environment
+from trainers import Launcher
 
 import tfmpload
 
@@ -71,6 +73,20 @@ def run_forked(fork_server, tmp_path):
     for script in psutil.Process(fork_server.pid).children():  # It has run into the time limit.
         script.kill()
         fork_server.stdout.readline()
+
+
+@pytest.fixture(scope="session")
+def launchers():
+    own = {backend: Launcher(backend) for backend in ("jax", "torch")}
+    yield own
+    for launcher in own.values():
+        launcher.close()
+
+
+@pytest.fixture
+def launch(launchers, backend, tmp_path):
+    """Runs a function as the processes of a job, on the test's `backend`."""
+    return functools.partial(launchers[backend], tmp_path)
 
 
 @pytest.fixture

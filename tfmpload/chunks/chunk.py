@@ -184,7 +184,10 @@ class Chunk(Work):
         batch, expected = self._next, self._checker.expected
         if batch in self._bad.fatal:
             raise self._bad.fatal[batch].error
-        if self.is_dropped and not (self._keeps_empty and self._checker.first is not None):
+        has_no_rows = self.is_dropped or not self.span.size
+        if (has_no_rows and self._checker.first is None) or (
+            self.is_dropped and not self._keeps_empty
+        ):
             self._move_on(1)
             return Group.dropped(self.span.ends_epoch, self._bad.pop_tolerated(batch))
         assert expected is not None

@@ -148,9 +148,8 @@ class Prefetcher:
 
     def keep_empty_batches(self) -> None:
         """For a consumer that can take any of a shard's batches without rows."""
-        if self.drops_samples and not self._shared.keeps_empty:
-            with self._reading():
-                self._shared, self._is_intact = self._shared._replace(keeps_empty=True), False
+        if not self._shared.keeps_empty:
+            self._load_with(keeps_empty=True)
 
     def use_params(self, params: str) -> bool:
         """True if they are new. What has been loaded with others is then thrown away."""

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
-from tfmpload.adapters.keras import backends, internals, passes
+from tfmpload.adapters.keras import backends, distributed, internals, passes
+from tfmpload.adapters.keras.distributed import sharding
+from tfmpload.adapters.keras.distributed.lockstep import Lockstep
 from tfmpload.adapters.keras.uncapped import lift_cap
+from tfmpload.adapters.origin import routes
+from tfmpload.checks import is_a
 from tfmpload.cursor.passes import Consumer
 from tfmpload.cursor.port import Port
 from tfmpload.errors import Error, shown
 from tfmpload.loader import Loader, port_of
+from tfmpload.system import effects
+
+_DISTRIBUTING = ("jax", "torch")  # TensorFlow has strategies in place of `keras.distribution`.
 
 
 def for_keras(loader: Loader) -> KerasData:
@@ -21,17 +29,23 @@ def for_keras(loader: Loader) -> KerasData:
 
     Each pass is one epoch of the loader, which it has as `.loader`. With `steps_per_epoch`, `fit`
     goes on through the loader's epochs.
+
+    Where several processes train together, all call it, and a loader without a `shard` gets one.
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"for_keras takes a tfmpload.Loader, not {shown(loader)}.")
     internals.adapt_with(_adapter_for)
-    watch(port_of(loader))
+    watch(port := port_of(loader))
+    if not sharding.has_own_data(port, processes := distributed.current()):
+        sharding.join(port, processes, processes.shard)
     return KerasData(loader)
 
 
 def watch(port: Port) -> None:
     """Has Keras's loops tell this loader what they do."""
     passes.watch()
+    if keras.backend.backend() in _DISTRIBUTING:
+        internals.adapt_with(_adapter_for)
     if port.steps is None or port.on_error == "drop":
         lift_cap(port)
 
@@ -48,10 +62,52 @@ class KerasData:
 class _Adapter(internals.Adapter):
     """Serves one call of `fit`, `evaluate` or `predict`. Keras names its methods."""
 
-    def __init__(self, data: KerasData, class_weight: Any, *, repeats: bool) -> None:
+    def __init__(self, data: Any, lockstep: Lockstep | None) -> None:
         super().__init__(data)
+        self.lockstep, self._may_read_ahead = lockstep, False
+
+    def get_numpy_iterator(self) -> Iterator[Any]:
+        if self.lockstep:
+            return self.lockstep.over(self._batches(), self._weighted)
+        return map(self._weighted, self._batches())
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
+        batches = internals.for_jax(self.get_numpy_iterator())
+        return internals.in_super_batches(batches, super_batch) if super_batch else batches
+
+    def get_torch_dataloader(self) -> Iterator[Any]:
+        # How far a thread has come is a matter of timing, and would differ between the processes.
+        may_read_ahead = self._may_read_ahead and not self.lockstep
+        return backends.current().tensors(self.get_numpy_iterator(), may_read_ahead=may_read_ahead)
+
+    def _batches(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _weighted(self, batch: Any) -> Any:
+        return batch
+
+
+class _DatasetAdapter(_Adapter):
+    """Around Keras's own for a dataset from `make_dataset`."""
+
+    def __init__(self, inner: Any, lockstep: Lockstep) -> None:
+        super().__init__(internals.dataset_of(inner), lockstep)
+        self._inner = inner
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._inner.num_batches  # type: ignore[no-any-return]
+
+    def _batches(self) -> Iterator[Any]:
+        return self._inner.get_numpy_iterator()  # type: ignore[no-any-return]
+
+
+class _LoaderAdapter(_Adapter):
+    def __init__(self, data: KerasData, class_weight: Any, *, repeats: bool) -> None:
+        self._port = port = port_of(data.loader)
+        super().__init__(data, _lockstep([port], is_direct=True))
         self._class_weight, self.repeats = class_weight, repeats
-        self._port = port_of(data.loader)
+        self._may_read_ahead = not port.borrows_generators
 
     @property
     def num_batches(self) -> int | None:
@@ -63,22 +119,14 @@ class _Adapter(internals.Adapter):
         """Without, Keras 3.12 on JAX would begin the loader's next epoch ahead of the callbacks."""
         return self.repeats
 
-    def get_numpy_iterator(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Any]:
         cursor = self._port.cursor
         cursor.open(Consumer(repeats=self.repeats))
         while True:
             own = cursor.current
-            yield from map(self._weighted, self._port.batches())
+            yield from self._port.batches()
             if not self.repeats or cursor.is_halted or not cursor.is_open(own):
                 return
-
-    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
-        batches = internals.for_jax(self.get_numpy_iterator())
-        return internals.in_super_batches(batches, super_batch) if super_batch else batches
-
-    def get_torch_dataloader(self) -> Iterator[Any]:
-        may_read_ahead = not self._port.borrows_generators
-        return backends.current().tensors(self.get_numpy_iterator(), may_read_ahead=may_read_ahead)
 
     def _weighted(self, batch: Any) -> Any:
         if not self._class_weight:
@@ -93,15 +141,58 @@ class _Adapter(internals.Adapter):
 
 def _adapter_for(original: Callable[..., Any], x: Any, *arguments: Any, **options: Any) -> Any:
     if not isinstance(x, KerasData):
-        return original(x, *arguments, **options)
+        return _for_other_data(functools.partial(original, x, *arguments, **options), x)
     if arguments or "class_weight" not in options:
         raise Error(f"for_keras doesn't know Keras {keras.__version__}. Upgrade tfmpload.")
     if given := [name for name in ("y", "sample_weight") if options.get(name) is not None]:
         raise ValueError(f"With for_keras, load() returns the {given[0]}. Don't pass it as well.")
-    port = port_of(x.loader)
-    if getattr(keras.distribution.distribution(), "num_processes", 1) > 1 and not port.is_sharded:
-        port.say("Every process trains on the same batches. Give each Loader its shard=.")
     repeats = bool(options.get("steps_per_epoch")) and internals.is_training_data()
     if x.dataset is None:
-        return _Adapter(x, options["class_weight"], repeats=repeats)
+        return _LoaderAdapter(x, options["class_weight"], repeats=repeats)
     return original(x.dataset.repeat() if repeats else x.dataset, **{**options, "shuffle": False})
+
+
+def _for_other_data(original: Callable[[], Any], x: Any) -> Any:
+    """Keras would shard a dataset from `make_dataset` once more."""
+    is_ours = is_a(x, "tensorflow.python.types.data", "DatasetV2")
+    is_ours &= keras.backend.backend() in _DISTRIBUTING
+    if not (ports := [port_of(route.loader) for route in routes(x)] if is_ours else []):
+        return original()
+    processes, distribution = distributed.current(), keras.distribution.distribution()
+    is_automatic = getattr(distribution, "auto_shard_dataset", False)
+    if processes.count > 1 and is_automatic and all(map(sharding.suits_keras, ports)):
+        for port in ports:
+            sharding.join(port, processes, (0, 1))
+        return original()
+    if (lockstep := _lockstep(ports, is_direct=False)) is None:
+        return original()
+    if not is_automatic:
+        return _DatasetAdapter(original(), lockstep)
+    with effects.attribute_replaced(distribution, "auto_shard_dataset", False):
+        return _DatasetAdapter(original(), lockstep)
+
+
+def _lockstep(ports: list[Port], *, is_direct: bool) -> Lockstep | None:
+    """None where Keras can run every batch as it comes. `is_direct` is without tf.data between."""
+    processes, call = distributed.current(), internals.running_call()
+    name = call.name if call and not call.has_data else "evaluate"  # Or it is `fit`'s validation.
+    has_own_data = all(sharding.has_own_data(port, processes) for port in ports)
+    if has_own_data and name == "predict" and not processes.has_global_batch:
+        return None
+    processes.numbers(f"the start of {name}")
+    for port in ports:
+        sharding.prepare(port, processes, is_direct=is_direct)
+        if processes.count > 1:
+            port.pipeline.prefetcher.keep_empty_batches()
+    is_sharded = any(port.is_sharded for port in ports)
+    if keras.backend.backend() not in _DISTRIBUTING or not (
+        processes.count > 1 or processes.replicas > 1 or is_sharded
+    ):
+        return None
+    if not is_direct:
+        return Lockstep(processes, name, has_own_data=has_own_data)
+    pipeline, compares = ports[0].pipeline, processes.count > 1 and not has_own_data
+    comparison = sharding.Comparison(ports[0], processes) if compares else None
+    return Lockstep(
+        processes, name, comparison, pipeline.options.collate, has_own_data=has_own_data
+    )

@@ -6,6 +6,8 @@ begin in the middle of an epoch. The data is not told what Keras does with its b
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 import sys
 import threading
@@ -54,6 +56,7 @@ SET_BY_FIT = (MODEL_OF_CALLBACK, "params")  # In a callback.
 
 _KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
 _JAX_TRAINER = "keras.src.backend.jax.trainer"
+_PARTIAL_BATCHES: Any = getattr(data_adapter_utils, "PartialBatchList", None)  # Since Keras 3.16.
 _FUNCTIONS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
 
 
@@ -87,8 +90,7 @@ class Epochs:
 
     @property
     def dataset(self) -> Any:
-        """What the adapter reads, if that is a dataset."""
-        return getattr(self.adapter, "_dataset", None)
+        return dataset_of(self.adapter)
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -334,12 +336,78 @@ def in_super_batches(batches: Iterator[Any], count: int) -> Iterator[Any]:
 
 
 class Adapter(data_adapter.DataAdapter):  # type: ignore[misc]
-    """Keras's own adapter for a dataset has that under this name, and `Epochs` reads it there."""
+    """It has its data under the name that Keras's own adapter for a dataset uses."""
 
     batch_size = has_partial_batch = partial_batch_size = None
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+
+
+def dataset_of(adapter: Any) -> Any:
+    """What it reads, if that is a dataset."""
+    return getattr(adapter, "_dataset", None)
+
+
+class Execution:
+    """The batches that one call of a model's function takes on JAX. Raises StopIteration."""
+
+    def __init__(self, model: Any, iterator: Iterator[Any]) -> None:
+        self.count: int = model.steps_per_execution
+        self._fetched = [first := next(iterator)]
+        self._is_list = _PARTIAL_BATCHES is not None and isinstance(first, _PARTIAL_BATCHES)
+        if _PARTIAL_BATCHES is None:
+            self._fetched += itertools.islice(iterator, self.count - 1)
+        if _PARTIAL_BATCHES is None or self._is_list:
+            self.count = len(first if self._is_list else self._fetched)
+
+    def as_it_came(self) -> Iterator[Any]:
+        return iter(self._fetched)
+
+    def batches(self) -> list[Any]:
+        first = self._fetched[0]
+        if self._is_list or self.count == len(self._fetched):
+            return first if self._is_list else self._fetched
+        rows = map(operator.itemgetter, range(self.count))
+        return [keras.tree.map_structure(row, first) for row in rows]
+
+
+def one_batch(model: Any, batch: Any) -> Iterator[Any]:
+    """What has a model's function on JAX run one step, whatever its `steps_per_execution`."""
+    is_stacked = model.steps_per_execution > 1 and _PARTIAL_BATCHES is not None
+    return iter([_PARTIAL_BATCHES([batch]) if is_stacked else batch])
+
+
+def is_one_program(model: Any, function: Any) -> bool:
+    """Whether a model's function on JAX does nothing but call the compiled step."""
+    is_plain = str(getattr(function, "__module__", "")) == _JAX_TRAINER
+    is_compiled = model.jit_compile and not model.run_eagerly
+    return bool(is_plain and is_compiled and not keras.config.is_nnx_enabled())
+
+
+def with_64_bits(batch: Any) -> Any:
+    """Keeps those from JAX's cut to 32, if Keras has been told to."""
+    keep = getattr(sys.modules[_JAX_TRAINER], "_keep_64bit_dtypes", None)
+    return keep(batch) if keep else batch
+
+
+def put_back(call: Call, state: Any) -> None:
+    """On JAX, Keras has emptied the variables for a step, and leaves them so if the data raises."""
+    names = ["trainable", "non_trainable", *["optimizer"] * (call.name == "fit"), "metrics"]
+    call.model._jax_state = {
+        f"{name}_variables": own for name, own in zip(names, state, strict=False)
+    }
+    attach_state(call.model)
+
+
+def distributes_on_torch() -> bool:
+    """Whether Keras joins the processes of `torch.distributed`. Earlier versions train apart."""
+    return hasattr(keras.Model, "_initialize_ddp")
+
+
+def current_logs(model: Any, logs: Any) -> Any:
+    """From the metrics as they are now, unless the step has returned others."""
+    return model._get_metrics_result_or_logs(logs)
 
 
 def sample_weights(labels: Any, class_weight: Any) -> Any:

@@ -11,7 +11,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import keras
+
 from tfmpload.adapters.keras import internals, uncapped
+from tfmpload.adapters.keras.distributed.sharding import lacks_rows
 from tfmpload.adapters.keras.internals import Epochs, Steps
 from tfmpload.adapters.origin import Route, routes
 from tfmpload.cursor.passes import Consumer, Pass
@@ -35,6 +38,13 @@ def _look(epochs: Epochs) -> Iterator[None]:
 def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
     """The result is held by Keras's `for` alone, so it is closed as soon as that is left."""
     found = routes(epochs.dataset)
+    lockstep = getattr(epochs.adapter, "lockstep", None)
+    if (
+        caller == "fit"
+        and not lockstep
+        and any(lacks_rows(port_of(route.loader)) for route in found)
+    ):
+        _check_takes_no_rows()
     if getattr(epochs.adapter, "repeats", False):
         found = [route._replace(steps=("Repeat",)) for route in found]
     for route in found:
@@ -53,11 +63,23 @@ def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
         )
     if excluded:
         uncapped.lift_cap(port_of(found[0].loader))
-    if found and caller == "fit":
-        return _training(epochs, steps, found)
-    if found and caller in ("evaluate", "predict", "build"):
-        return _aside(epochs, steps, found, is_look=caller == "build")
-    return None
+    if not found or caller not in ("fit", "evaluate", "predict", "build"):
+        return None
+    if caller == "fit":
+        steps = _training(epochs, steps, found)
+    else:
+        steps = _aside(epochs, steps, found, is_look=caller == "build")
+    return lockstep.running(steps) if lockstep and caller != "build" else steps
+
+
+def _check_takes_no_rows() -> None:
+    call = internals.running_call()
+    for layer in internals.all_layers(call.model) if call else ():
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+            raise ValueError(
+                "A shard may get no row of an epoch's last batch, and on TensorFlow that step "
+                "would make the weights of BatchNormalization NaN. Pass drop_remainder=True."
+            )
 
 
 def _consumer(epochs: Epochs, route: Route, *, is_training: bool) -> Consumer:

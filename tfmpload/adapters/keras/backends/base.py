@@ -78,6 +78,13 @@ class Backend:
         fit.stand_in_for_last_step(logs)
         return ()
 
+    def value_of(self, variable: Any) -> Any:
+        """As an array. If the variable spans processes, all of them must ask for it."""
+        return np.asarray(variable.numpy())
+
+    def assign(self, variable: Any, value: Any) -> None:
+        variable.assign(value)
+
     def replicas(self, model: Any, variable: Any) -> tuple[Any, ...]:
         """The variable's copies, where each has a value of its own."""
         return (variable,)

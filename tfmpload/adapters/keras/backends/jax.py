@@ -10,13 +10,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import numpy as np
 
 from tfmpload.adapters.keras import internals
 from tfmpload.adapters.keras.backends.base import Backend
+from tfmpload.adapters.keras.distributed.jax import placed, to_host
 
 
 class Jax(Backend):
     dead_ends = (jax.Array,)
+
+    def value_of(self, variable: Any) -> Any:
+        return to_host(variable.value) if _spans_processes(variable) else super().value_of(variable)
+
+    def assign(self, variable: Any, value: Any) -> None:
+        is_placed = _spans_processes(variable)
+        variable.assign(placed(np.asarray(value), variable.value.sharding) if is_placed else value)
 
     def steps_for_no_step(self, fit: internals.Fit, logs: dict[str, Any]) -> Iterable[Any]:
         """Here `fit` fails without a step, so it gets one that does nothing, unannounced."""
@@ -29,6 +38,10 @@ class Jax(Backend):
         attributes["train_function"] = once
         fit.hide_next_step()
         return [(0, 0, None)]
+
+
+def _spans_processes(variable: Any) -> bool:
+    return not getattr(variable.value, "is_fully_addressable", True)
 
 
 BACKEND = Jax()

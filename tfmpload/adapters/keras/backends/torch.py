@@ -140,7 +140,7 @@ def _converted(batch: Any) -> Any:
 def _tensor(array: Any) -> Any:
     """Keras would copy a NumPy array. It has rules of its own for the dtypes that torch lacks."""
     array = array.toarray() if is_sparse(array) else array  # As Keras does for its own data.
-    is_plain = array.dtype.kind in "bifc" or array.dtype == np.uint8
+    is_plain = (array.dtype.kind in "bifc" or array.dtype == np.uint8) and array.flags.writeable
     return keras.ops.convert_to_tensor(torch.from_numpy(array) if is_plain else array)
 
 

@@ -8,7 +8,7 @@ import io
 import json
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,6 @@ State = dict[str, Any]  # What JSON holds, and arrays.
 
 _INDEX = "state.json"
 _ARRAY = "__array__"
-# What would differ between the processes of one job. The rest is common to them.
-_LOCAL = ("loaders", "metrics", "global_seed", "backend_random", "callbacks", "attributes", "csv")
 _ZIP, _NAME_AT, _OPENING = b"PK\3\4", 30, _INDEX.encode() + b'{"format": '
 
 
@@ -74,10 +72,21 @@ class Encoded(NamedTuple):
 
 def encode(state: State) -> Encoded:
     arrays: list[NDArray[Any]] = []
-    common = {key: value for key, value in state.items() if key not in _LOCAL}
-    local = {key: state[key] for key in _LOCAL if key in state}
-    index = {"format": FORMAT, "process": 0, "processes": 1, **common, "local": local}
-    return Encoded(json.dumps(_flattened(index, arrays)), arrays)
+    return Encoded(json.dumps(_flattened({"format": FORMAT, **state}, arrays)), arrays)
+
+
+def joined_index(texts: Sequence[str], renumbering: list[list[int]]) -> str:
+    """Of several processes: the first one's, with what differs for each further one."""
+
+    def renumbered(numbers: list[int], value: State) -> State:
+        return value | {_ARRAY: numbers[value[_ARRAY]]} if _ARRAY in value else value
+
+    first, *others = [
+        json.loads(text, object_hook=functools.partial(renumbered, numbers))
+        for text, numbers in zip(texts, renumbering, strict=True)
+    ]
+    changes = [{key: own for key, own in each.items() if own != first.get(key)} for each in others]
+    return json.dumps(first | {"other_processes": changes})
 
 
 def write(file: IO[bytes], encoded: Encoded, kind: FileKind) -> None:
@@ -134,10 +143,7 @@ def read(file: IO[bytes], name: str) -> State:
                 f"{name} has format {found}, and this tfmpload reads formats up to {FORMAT}. "
                 "Upgrade tfmpload."
             )
-        state: State = json.loads(index, object_hook=with_arrays)
-    if (count := state.get("processes", 1)) != 1:
-        raise StatusError(f"{name} is one of the files of {count} processes. Upgrade tfmpload.")
-    return {**state.pop("local", {}), **state}
+        return json.loads(index, object_hook=with_arrays)  # type: ignore[no-any-return]
 
 
 def _array(data: bytes) -> NDArray[Any]:

@@ -25,6 +25,7 @@ class CheckpointCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     Args:
         directory: A folder for this run alone, or the URL of one. It is made if it is missing.
+            Processes that train together may share it, or each have their own.
         dataset: What `make_dataset` or `for_keras` returned, or its `Loader`, or a list of these
             with the training one first. `fit` may get it mapped, prefetched or repeated.
         every_steps: Save after every so many steps.

@@ -6,7 +6,7 @@ import dataclasses
 import weakref
 from typing import Any, NamedTuple
 
-from tfmpload.adapters.keras import backends, internals
+from tfmpload.adapters.keras import backends, distributed, internals
 from tfmpload.adapters.keras.checkpoint import csv_logs, finite, recipe, training_state
 from tfmpload.adapters.keras.checkpoint.archive import State
 from tfmpload.adapters.keras.checkpoint.attributes import Attributes
@@ -173,6 +173,10 @@ class Resumer:
             training_state.assign_callbacks(fit.callbacks, state["callbacks"])
             self._attributes.keep_saving(state.get("attributes", {}))
         else:
+            if distributed.current().has_odd_first_step:
+                training_state.rehearse(
+                    fit.model, fit.model.train_function, [self._look_at_a_batch()]
+                )
             self._positions.resume()
             self._assign(state, rates := self._script_rates(state, progress, trains=trains))
             self._new_rates = set(self._own.rates if recipe.SCHEDULE in changes else rates)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
-from tfmpload.adapters.keras import backends, internals, random_ops
-from tfmpload.adapters.keras.checkpoint import csv_logs
+from tfmpload.adapters.keras import backends, distributed, internals, random_ops
+from tfmpload.adapters.keras.checkpoint import csv_logs, together
 from tfmpload.adapters.keras.checkpoint.archive import State
 from tfmpload.adapters.keras.checkpoint.folders import Folder
 from tfmpload.adapters.keras.checkpoint.positions import LoaderPositions
@@ -43,6 +44,7 @@ class FitFollower(keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, settings: Settings, fit: internals.Fit) -> None:
         super().__init__()
         self._settings, self._fit, self._backend = settings, fit, backends.current()
+        self._processes = distributed.current()
         self._positions = LoaderPositions(fit, settings.loaders)
         self._port = port_of(settings.loaders[0])
         validation = origin(fit.validation_data)
@@ -59,13 +61,18 @@ class FitFollower(keras.callbacks.Callback):  # type: ignore[misc]
         settings, fit = self._settings, self._fit
         csv_logs.end_protection(fit.callbacks)
         fit.probe()
-        store = Store(copy.copy(settings.folder), settings.keep)  # The lock is this call's own.
-        self._saver = saver = Saver(store, fit.is_running)
+        processes, folder = self._processes, copy.copy(settings.folder)  # The lock is this call's.
+        store = Store(folder, settings.keep) if together.is_writer(folder, processes) else None
+        make_saver = functools.partial(Saver, store, fit.is_running, processes)
+        self._saver = saver = processes.together("taking the folder", make_saver)
         try:
             self._resumer = Resumer(fit, self._positions, settings.loaders, settings.folder)
-            found = store.newest()
+            found = together.newest(store, processes)
             saver.latest = found and found[0]
-            self._progress = self._resumer.begin(found, allow_new_data=settings.allow_new_data)
+            begin = functools.partial(
+                self._resumer.begin, found, allow_new_data=settings.allow_new_data
+            )
+            self._progress = processes.together("the resume", begin)
         except BaseException:
             saver.close()
             raise
@@ -95,19 +102,18 @@ class FitFollower(keras.callbacks.Callback):  # type: ignore[misc]
             self._resumer.after_first_step()
         self._resumer.note_rates()
         self._saver.poll()
+        steps, seconds = self._settings.every_steps, self._settings.every_seconds
+        is_due = self._agree(
+            bool(steps and total // steps > before // steps)
+            or bool(seconds and time.monotonic() - self._saved_at >= seconds)
+        )
         # Keras will end the epoch here, but a later run should finish it.
         self._was_cut_short = self._fit.model.stop_training
-        steps, seconds = self._settings.every_steps, self._settings.every_seconds
-        if (
-            self._signals.has_come
-            or self._was_cut_short
-            or (steps and total // steps > before // steps)
-            or (seconds and time.monotonic() - self._saved_at >= seconds)
-        ):
+        if is_due or self._was_cut_short:
             self._save(self._state)
 
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self._signals.has_come and (state := self._before_validation):
+        if (state := self._before_validation) and self._agree():
             self._save(lambda: state)
         if self._validation_rows:
             self._backend.before_step(self._fit.model, "test_function", self._validation_rows)
@@ -118,13 +124,15 @@ class FitFollower(keras.callbacks.Callback):  # type: ignore[misc]
         self._before_validation = None
         self._resumer.note_rates()
         if not self._was_cut_short:
+            self._agree()
             self._progress = FitProgress(epoch + 1, total_steps=self._progress.total_steps)
             self._save(self._state)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._saver.on_close = None
         self._end()
-        self._resumer.end(self._progress, self._saver.latest)
+        latest = self._processes.gather("the end of fit", self._saver.latest)[0]
+        self._resumer.end(self._progress, latest)
         self._signals.release()
 
     def _steps(self, steps: internals.Steps) -> internals.Steps:
@@ -146,6 +154,17 @@ class FitFollower(keras.callbacks.Callback):  # type: ignore[misc]
         if self._fit.validation_data is not None:  # It overwrites the metrics, or even weights.
             self._before_validation = self._state()
 
+    def _agree(self, is_due: bool = False) -> bool:
+        """Whether any process is due to save or has got a signal. What stops one stops all."""
+        model = self._fit.model
+        own = is_due, model.stop_training, *self._signals.have_come
+        table = self._processes.numbers("the decision to save", *own)
+        is_due, stops, *have_come = map(any, table.T.tolist())
+        if stops:
+            model.stop_training = True
+        self._signals.take_over(have_come)
+        return bool(is_due or any(have_come))
+
     def _state(self) -> State:
         return self._resumer.read(self._progress)
 
@@ -156,8 +175,9 @@ class FitFollower(keras.callbacks.Callback):  # type: ignore[misc]
                 self._port.say(text)
         self._saver.save(read)
         self._saved_at = time.monotonic()
-        if self._signals.has_come:
-            self._saver.wait()
+        if self._agree():
+            # A launcher ends all processes as soon as one has ended.
+            self._processes.together("the last save", self._saver.wait)
             if self._signals.ends_fit:
                 self._end()
             self._signals.release()

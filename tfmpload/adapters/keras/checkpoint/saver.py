@@ -8,11 +8,13 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from tfmpload.adapters.keras.checkpoint import archive
+from tfmpload.adapters.keras.checkpoint import together
 from tfmpload.adapters.keras.checkpoint.archive import Encoded, FileKind, State
 from tfmpload.adapters.keras.checkpoint.claim import Claim, InUse
 from tfmpload.adapters.keras.checkpoint.finite import is_finite
+from tfmpload.adapters.keras.checkpoint.folders import Folder
 from tfmpload.adapters.keras.checkpoint.store import Store
+from tfmpload.adapters.keras.distributed.processes import Processes
 from tfmpload.system import effects
 
 _POLL_SECONDS = 0.2
@@ -26,21 +28,19 @@ class Saver:
 
     Keras calls no callback when `fit` raises. So a third thread asks `is_needed` now and then,
     and gives the folder up. Until then, that thread calls `on_poll`.
+
+    Without a store it only takes part in the saves, which another process writes.
     """
 
-    def __init__(self, store: Store, is_needed: Callable[[], bool]) -> None:
+    def __init__(
+        self, store: Store | None, is_needed: Callable[[], bool], processes: Processes
+    ) -> None:
+        self._processes = processes
         self._store, self._is_needed, self._pid = store, is_needed, os.getpid()
         for other in _open.copy():
             if other._pid == os.getpid() and other.is_over:
                 other.close()
-        store.folder.prepare()
-        try:
-            is_free, has_locks = store.folder.lock(), True
-        except OSError:
-            is_free, has_locks = True, False
-        if not is_free:
-            raise InUse(store.folder, "it holds the lock")
-        self._release = store.folder.unlock if has_locks else Claim(store.folder).release
+        self._release = _held(store.folder) if store else lambda: None
         self.latest: str | None = None  # The file that has the model as it was last saved.
         self.on_poll: Callable[[], None] | None = None
         self.on_close: Callable[[], None] | None = None
@@ -57,13 +57,15 @@ class Saver:
     def save(self, read: Callable[[], State]) -> None:
         """Waits for the previous save first, so that there is one copy of the model at most."""
         self.wait()
-        encoded = archive.encode(state := read())
+        encoded = together.encode(state := read(), self._processes)
+        if (store := self._store) is None:
+            return
         future = Future[str]()
         threading.Thread(
-            None, self._write, "tfmpload-saver", (future, state, encoded), daemon=True
+            None, self._write, "tfmpload-saver", (future, store, state, encoded), daemon=True
         ).start()
         self._flight = future, state["total_steps"]
-        if encoded.nbytes <= _AWAITED_BYTES and not self._store.folder.is_remote:
+        if encoded.nbytes <= _AWAITED_BYTES and not store.folder.is_remote:
             self.wait()
 
     def poll(self) -> None:
@@ -78,7 +80,7 @@ class Saver:
         self._flight, self.latest = None, None if error else flight[0].result()
         if isinstance(error, InUse):
             raise error
-        if error is not None:
+        if error is not None and self._store is not None:
             warnings.warn(
                 f"Could not save a checkpoint after step {flight[1]}: {error}. The earlier "
                 f"ones in {self._store.folder} are whole, and the next save will try again.",
@@ -99,10 +101,10 @@ class Saver:
                 self._closed.set()
                 _open.discard(self)
 
-    def _write(self, future: Future[str], state: State, encoded: Encoded) -> None:
+    def _write(self, future: Future[str], store: Store, state: State, encoded: Encoded) -> None:
         try:
             kind = FileKind.FINITE if is_finite(state) else FileKind.NOT_FINITE
-            future.set_result(self._store.save(encoded, kind))
+            future.set_result(store.save(encoded, kind))
         except BaseException as error:
             future.set_exception(error)
 
@@ -112,6 +114,18 @@ class Saver:
                 self.close()
             elif on_poll := self.on_poll:
                 on_poll()
+
+
+def _held(folder: Folder) -> Callable[[], None]:
+    """Keeps other jobs out, and returns what gives the folder up."""
+    folder.prepare()
+    try:
+        is_free, has_locks = folder.lock(), True
+    except OSError:
+        is_free, has_locks = True, False
+    if not is_free:
+        raise InUse(folder, "it holds the lock")
+    return folder.unlock if has_locks else Claim(folder).release
 
 
 def _close_all() -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from tfmpload.script.notices import logger
 from tfmpload.system import effects
 
 _NOTICE_SECONDS = 1.0
+_HELD = (signal.SIGTERM, signal.SIGINT)
 
 
 class HeldSignals:
@@ -34,8 +36,13 @@ class HeldSignals:
         self._has_told = False
 
     @property
-    def has_come(self) -> bool:
-        return bool(self._come)
+    def have_come(self) -> list[bool]:
+        """For each kind of signal."""
+        return [number in self._come for number in _HELD]
+
+    def take_over(self, have_come: Iterable[bool]) -> None:
+        """Those that any of the job's processes has got count as this one's own."""
+        self._come.update(itertools.compress(_HELD, have_come))
 
     @property
     def ends_fit(self) -> bool:
@@ -46,7 +53,7 @@ class HeldSignals:
     def hold(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _HELD:
             if isinstance(other := signal.getsignal(number), HeldSignals) and other._saver.is_over:
                 other._put_back()
             # A Ctrl-C that is ignored, or has a handler of the user's own, is left to the user.
@@ -57,7 +64,7 @@ class HeldSignals:
         """A signal that has come now does what it would have done."""
         self._put_back()
         come, self._come = self._come, set()
-        if signal.SIGTERM in come:
+        if signal.SIGTERM in come and signal.SIGTERM in self._previous:
             _terminate(self._previous[signal.SIGTERM])
         if signal.SIGINT in come:
             raise KeyboardInterrupt

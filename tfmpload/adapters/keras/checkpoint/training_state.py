@@ -169,7 +169,7 @@ def _read(model: Any, variables: Named, local: list[Any]) -> list[State]:
     """Each replica has a value of its own for the `local` ones, such as its moving mean."""
     local_ids, entries = set(map(id, local)), []
     for name, variable in variables:
-        entry: State = {"name": name, "value": np.asarray(variable.numpy())}
+        entry: State = {"name": name, "value": backends.current().value_of(variable)}
         if id(variable) in local_ids and len(replicas := _replicas(model, variable)) > 1:
             parts = [np.asarray(each.numpy()) for each in replicas]
             if not all(np.array_equal(part, entry["value"]) for part in parts):
@@ -180,7 +180,7 @@ def _read(model: Any, variables: Named, local: list[Any]) -> list[State]:
 
 def _assign(model: Any, entries: list[State], variables: Named) -> None:
     for entry, (_, variable) in zip(entries, variables, strict=True):
-        variable.assign(entry["value"])
+        backends.current().assign(variable, entry["value"])
         if len(replicas := _replicas(model, variable)) == len(entry.get("replicas", ())):
             for replica, value in zip(replicas, entry["replicas"], strict=True):
                 replica.assign(value)
@@ -207,10 +207,14 @@ def _dtype(variable: Any) -> str:
 
 
 def _build(model: Any, first_batch: Callable[[], Any]) -> None:
-    if backends.current().build(model, first_batch):
-        return
-    # Only running the step shows which variables it makes, so it is taken back.
+    if not backends.current().build(model, first_batch):
+        # Only running the step shows which variables it makes.
+        rehearse(model, model.train_step, first_batch())
+
+
+def rehearse(model: Any, step: Callable[[Any], Any], data: Any) -> None:
+    """Runs a step, and takes back what it has done to the variables."""
     variables = [*_variables(model), *itertools.chain(*_named(reached_by(model)).values())]
     before = _read(model, variables, [])
-    model.train_step(first_batch())
+    step(data)
     _assign(model, before, variables)
