@@ -62,7 +62,7 @@ def test_a_fit_that_has_raised_gives_its_folder_up(tmp_path):
 def test_a_killed_job_leaves_no_lock_even_if_its_child_lives_on(tmp_path, run_script):
     script = """
         import os, signal, sys, time
-        from tfmpload.keras.checkpoint.folders import folder_at
+        from tfmpload.adapters.keras.checkpoint.folders import folder_at
         assert (folder := folder_at(".")).lock()
         if not (child := os.fork()):
             os.close(1), os.close(2), time.sleep(60)
@@ -320,7 +320,7 @@ def test_an_upload_that_is_cut_short_without_an_error_replaces_no_checkpoint(tmp
 def test_a_killed_jobs_claim_ends(tmp_path, run_script, monkeypatch, brief_claims, caplog):
     script = """
         import os, signal, sys
-        from tfmpload.keras.checkpoint import claim, folders
+        from tfmpload.adapters.keras.checkpoint import claim, folders
         claim.Claim(folders.folder_at(sys.argv[1]))
         os.kill(os.getpid(), signal.SIGKILL)
     """

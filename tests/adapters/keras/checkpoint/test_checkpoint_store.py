@@ -133,8 +133,8 @@ def test_absurd_sizes_are_damage_also_under_a_memory_limit(tmp_path, run_script,
             file.filelist[1].file_size = file.filelist[1].compress_size = 1 << 40
     result = run_script("""
         import resource, psutil
-        from tfmpload.keras.checkpoint.folders import folder_at
-        from tfmpload.keras.checkpoint.store import Store
+        from tfmpload.adapters.keras.checkpoint.folders import folder_at
+        from tfmpload.adapters.keras.checkpoint.store import Store
 
         room = psutil.Process().memory_info().vms + (256 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (room, room))
