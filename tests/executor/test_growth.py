@@ -27,12 +27,17 @@ def settled(seconds_per_row, *, cpu=0.01, cores=8, taken=0, starved=True, busy=1
     return counts
 
 
-def test_workers_that_wait_grow_up_to_the_bound():
-    assert settled(lambda count: 0.02) == [2, 8, 32, 64]
+def test_workers_that_wait_grow_to_the_bound_in_one_step():
+    assert settled(lambda count: 0.02) == [2, 64]
 
 
 def test_an_addition_that_does_not_help_is_taken_back():
-    assert settled(lambda count: 0.02 * max(count / 8, 1)) == [2, 8, 32, 8]
+    assert settled(lambda count: 0.02 * count) == [2, 64, 2]
+
+
+def test_few_more_stay_than_a_server_answers_at_once():
+    *_, most, kept = settled(lambda count: 0.02 * max(count / 8, 1))
+    assert most == 64 and 8 <= kept <= 17
 
 
 def test_workers_that_compute_grow_only_into_idle_cores():

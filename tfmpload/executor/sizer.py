@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-_STRETCH_SECONDS = 0.4
+_STRETCH_SECONDS = 0.25
 _LONGEST_STRETCH_SECONDS = 10.0
 _FIRST_PAUSE_SECONDS = 20.0
 _STARVED, _BUSY = 0.3, 0.75  # Of the time: the consumer waits, and the workers have work.
-_HELPS = 0.3  # Of the gain that the added workers would bring if they hindered nobody.
-_MOST_FACTOR = 4
+_HELPS = 0.3  # Of the rate before an addition, or of the added workers' share if that is less.
 
 
 class CpuUsage(NamedTuple):
@@ -28,7 +27,7 @@ class _Step(NamedTuple):
 
 
 class Sizer:
-    """Adds workers while the consumer waits, cores are idle, and each addition helps.
+    """Fills idle cores with workers while the consumer waits, and keeps those that help.
 
     It judges by stretches of time in which no worker starts or ends.
     """
@@ -66,9 +65,12 @@ class Sizer:
             return
         seconds, before, self._before = now - began[0], self._before, None
         if before is not None:
-            factor = workers / before.workers
-            if factor * before.seconds_per_row < per_row * (1 + _HELPS * (factor - 1)):
-                self.count, self._began = before.workers, None
+            # So many would give this rate if they didn't hinder each other, as at a busy server.
+            useful = workers * before.seconds_per_row / max(per_row, 1e-9)
+            gain, added = useful - before.workers, workers - before.workers
+            helps = gain >= _HELPS * min(added, before.workers)
+            if (kept := math.ceil(2 * useful) if helps else before.workers) < workers:
+                self.count, self._began = kept, None
                 self._paused_until, self._pause = now + self._pause, 2 * self._pause
                 return
         # A long stretch with few looks is one in which the workers mostly had nothing to do.
@@ -78,6 +80,5 @@ class Sizer:
             idle, each = min(idle, usage.cpus - used - trainer), max(used / workers, 1e-3)
             # Half of what is idle, because others may be growing into it too.
             more = int(idle / 2 / each) if idle >= 0.5 else 0
-            count = min(workers + more, _MOST_FACTOR * workers, most)
-            if count > workers:
+            if (count := min(workers + more, most)) > workers:
                 self.count, self._before = count, _Step(workers, per_row)

@@ -32,6 +32,7 @@ logger = logging.getLogger("tfmpload")
 WARN_AFTER_SECONDS = 60.0
 _UNWANTED_SECONDS = 2.0  # How long a sample that nobody wants any more may hold up a worker.
 _USUAL_START_SECONDS = 10.0
+_TRIAL_SECONDS = 2.0  # What it may cost each core to start workers that may not help.
 _KILLED_STARTS_ALLOWED = 20
 _IDLE_DEATHS_ALLOWED = 50
 _NO_FAILURE = Failure("")
@@ -67,6 +68,7 @@ class Supervisor:
         self._is_measured = False  # Whether that is from after a first sample.
         self._sizer, self._cpus = Sizer(), resources.usable_cpus()
         self._memory = resources.total_memory()
+        self._start_seconds = math.inf  # Of the quickest start.
         self._failed_starts = 0
         self._idle_deaths = 0
         self._next_review = 0.0
@@ -90,7 +92,8 @@ class Supervisor:
             self._sizer.note_rows(rows, event.seconds if rows else 0)
             self._check_memory(event.worker)  # Now no sample's passing needs look like a leak.
         elif isinstance(event, Ready):
-            self._failed_starts = 0
+            seconds = time.monotonic() - self.records[event.worker].heard
+            self._failed_starts, self._start_seconds = 0, min(self._start_seconds, seconds)
             self._scheduler.workers[event.worker] = WorkerState()
         elif isinstance(event, Failed):
             raise WorkerError(
@@ -143,7 +146,9 @@ class Supervisor:
             usage = CpuUsage(
                 used, time.process_time(), resources.idle_seconds(), resources.usable_cpus()
             )
-            sizer.judge(now, usage, count, self._backend.most_count(self._worker_bytes or 0, count))
+            cheap = int(self._cpus * _TRIAL_SECONDS / max(self._start_seconds, 1e-3))
+            most = self._backend.most_count(self._worker_bytes or 0, count)
+            sizer.judge(now, usage, count, min(most, count + max(3 * count, cheap)))
 
     def _resize(self) -> None:
         if self._options.count is None and self._worker_bytes is not None:

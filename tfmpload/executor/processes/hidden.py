@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import itertools
 import os
 import pickle
 import random
@@ -29,12 +30,14 @@ from tfmpload.snapshot.importing import TextLoader
 from tfmpload.system import effects
 
 _NO_CODE = compile("", "", "exec")
+# Each import of Polars and of OpenCV changes one of these, which tell another import nothing.
+_HARMLESS_VARIABLES = frozenset({"_RJEM_MALLOC_CONF", "LD_LIBRARY_PATH"})
 
 
 class _Effects(NamedTuple):
     """What an import has done outside of its own modules."""
 
-    filters: list[Any]  # Of `warnings`.
+    filters: list[tuple[Any, bool]]  # Of `warnings`, each with whether it was put at the end.
     reports: list[bytes]
 
 
@@ -90,22 +93,21 @@ class HiddenLibraries:
         return ""
 
     def hide(self) -> None:
-        """Python's own modules stay, and so do those that compiled code has only registered."""
+        """What no import could find stays, such as a name that compiled code has registered."""
         names = self._imported
         for name in [name for name in sys.modules if name in names]:
             root = name.partition(".")[0]
-            spec = files.namespace(sys.modules.get(root)).get("__spec__")
+            spec: Any = files.namespace(sys.modules.get(root)).get("__spec__")
             is_package = root in names and getattr(spec, "name", None) == root
-            if is_package and root not in sys.stdlib_module_names:
+            if is_package and (spec.origin or spec.submodule_search_locations):
                 self._packages.setdefault(root, {})[name] = sys.modules[name]
         for root, modules in self._packages.items():
             for name, module in modules.items():
                 self._brings[root].update(_packages_in(module))
                 del sys.modules[name]
-        # An alias, as of a library's own copy of another, can't be imported by its name.
-        for root in [root for root in self._packages if self._found_elsewhere(root) is None]:
-            sys.modules.update(self._packages.pop(root))
         sys.meta_path.insert(0, self)
+        for root in [root for root in self._packages if self._found_elsewhere(root) is None]:
+            sys.modules.update(self._packages.pop(root, {}))
 
     def hand_to_worker(self, resign: Callable[[str], None]) -> None:
         """Right after the fork. What had a seed from the system gets a new one."""
@@ -121,15 +123,15 @@ class HiddenLibraries:
         self._resign = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._packages or (threading.get_ident(), name) in self._looking:
+        modules = self._packages.get(name)
+        if modules is None or (threading.get_ident(), name) in self._looking:
             return None
         if (spec := self._found_elsewhere(name)) is None:
             return None
-        if spec.origin != _origin(self._packages[name][name]):
-            self._give_up(f"the loading code imports another {name}")
-        if not isinstance(spec.loader, _Revealer):
-            is_watched = isinstance(spec.loader, TextLoader)
-            (spec := copy.copy(spec)).loader = _Revealer(self, name, spec.origin or "", is_watched)
+        if spec.origin != _origin(modules[name]) and self._resign is not None:
+            self._resign(f"the loading code imports another {name}")
+        is_watched = isinstance(spec.loader, TextLoader)
+        (spec := copy.copy(spec)).loader = _Revealer(self, name, spec.origin or "", is_watched)
         return spec
 
     def reveal(self, name: str) -> types.ModuleType:
@@ -137,19 +139,21 @@ class HiddenLibraries:
         names = [name] if name in self._packages else []
         for each in names:
             names += sorted((self._brings[each] & self._packages.keys()).difference(names))
-        if self._resign is not None and (reason := self._difference(name, names)):
-            self._give_up(reason)
         module: types.ModuleType = self._packages.get(name, sys.modules)[name]
-        os.environ.update(self._variables)
-        self._environment, self._variables = {**self._environment, **self._variables}, {}
+        if not sys.stdlib_module_names.issuperset(names):
+            if self._resign is not None and (reason := self._difference(name, names)):
+                self._resign(reason)
+            os.environ.update(self._variables)
+            self._environment, self._variables = {**self._environment, **self._variables}, {}
         if self._uses_random:
             random.random  # noqa: B018  The worker seeds it from now on.
         for each in reversed(names):
-            sys.modules.update(self._packages.pop(each))
+            sys.modules.update(self._packages.get(each, {}))
+            self._packages.pop(each, None)  # Only now, as another thread may be importing it.
             filters, reports = self._effects.pop(each, ((), ()))
-            for action, text, kind, place, line in reversed(filters):
+            for (action, text, kind, place, line), is_last in filters:
                 patterns = [getattr(part, "pattern", part or "") for part in (text, place)]
-                warnings.filterwarnings(action, patterns[0], kind, patterns[1], line)
+                warnings.filterwarnings(action, patterns[0], kind, patterns[1], line, is_last)
             for report in reports:
                 reporting.send(pickle.loads(report))
         return module
@@ -165,13 +169,17 @@ class HiddenLibraries:
             # The worker will meet that itself, if its code comes so far.
             if root not in sys.modules or not f"{name}.".startswith(f"{error.name}."):
                 raise
-        own.filters[:0] = [each for each in warnings.filters if each not in filters]
+        new = [each for each in warnings.filters if each not in filters]
+        first = list(itertools.takewhile(new.__contains__, warnings.filters))
+        own.filters.extend([(each, False) for each in reversed(first)])
+        own.filters.extend([(each, True) for each in new[len(first) :]])
         self._brings[root].update(each.partition(".")[0] for each in sys.modules.keys() - before)
 
     def _difference(self, name: str, packages: list[str]) -> str:
         """Why an import of these in the worker, now, might not give what the template's has."""
         now, then = dict(os.environ), self._environment
-        if changed := sorted(k for k in now.keys() | then.keys() if now.get(k) != then.get(k)):
+        variables = (now.keys() | then.keys()) - _HARMLESS_VARIABLES
+        if changed := sorted(each for each in variables if now.get(each) != then.get(each)):
             return f"the loading code changes {changed[0]} before it imports {name}"
         if os.getcwd() != self._folder:
             return f"the loading code changes the working directory before it imports {name}"
@@ -197,10 +205,6 @@ class HiddenLibraries:
             return next(filter(None, (each.find_spec(name, None) for each in finders)), None)
         finally:
             self._looking.discard(key)
-
-    def _give_up(self, reason: str) -> None:
-        if self._resign is not None:
-            self._resign(reason)
 
 
 class _Revealer(TextLoader):
@@ -238,9 +242,8 @@ def _packages_in(module: Any) -> set[str]:
         elif kind is types.FunctionType:
             name = value.__module__
         else:
-            name = type.__getattribute__(value if issubclass(kind, type) else kind, "__dict__").get(
-                "__module__"
-            )
+            members = type.__getattribute__(value if issubclass(kind, type) else kind, "__dict__")
+            name = members.get("__module__")
         if type(name) is str:
             names.add(name)
     return {name.partition(".")[0] for name in names}
