@@ -213,7 +213,7 @@ class WorkerExecutor(Executor):
         if not self._has_warned_of_tensorflow:
             self._has_warned_of_tensorflow = True
             warnings.warn(
-                "The workers import TensorFlow, which costs each of them seconds and hundreds of "
+                "The workers import TensorFlow, which costs seconds at their start and hundreds of "
                 "MB, though no GPU. To avoid that, define load and the source's class in a "
                 "module that doesn't import it, or in the script itself, and use NumPy in them.",
                 stacklevel=2,

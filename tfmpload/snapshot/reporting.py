@@ -215,8 +215,10 @@ def expect_handlers(given: Rules) -> None:
 def follow(given: Rules) -> None:
     """After those imports, which may set levels and filters that the script has since changed."""
     for name, level in given.levels.items():
-        logging.getLogger(name).setLevel(level)
-    logging.disable(given.disabled_up_to)
+        if (logger := logging.getLogger(name)).level != level:  # A change writes to all loggers.
+            logger.setLevel(level)
+    if logging.root.manager.disable != given.disabled_up_to:
+        logging.disable(given.disabled_up_to)
     warnings.resetwarnings()
     warnings.filters[:] = [  # type: ignore[index]
         (action, text, _ByName("Category", (Warning,), {"wanted": name}), *rest)

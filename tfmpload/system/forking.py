@@ -1,8 +1,8 @@
 """Linux only: a process that forks workers on request, and the trainer's handle on such a worker.
 
 The forked worker is that process's child, but its lifeline leads to the trainer like any other's.
-What the trainer can't learn by waiting for a child, it is told on a further socket: the worker
-sends its pid there, and the forking process sends the exit code.
+What the trainer would know of a child of its own, the pid and the exit code, it is told on a
+further socket.
 """
 
 from __future__ import annotations
@@ -224,12 +224,13 @@ def serve(requests: socket.socket, own_files: Sequence[int]) -> Forked:
             if (pid := _fork()) == 0:
                 break
             children[pid] = news
+            _announce(pid, news)
         except OSError as error:
             _tell(news, "error", error.errno)
             os.close(news)
         for descriptor in given[1:]:
             os.close(descriptor)
-    os.setpgid(0, 0)
+    _announce(os.getpid(), news)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, on_child)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -240,10 +241,16 @@ def serve(requests: socket.socket, own_files: Sequence[int]) -> Forked:
         os.set_inheritable(descriptor, False)
     posix.outlast_sigterm()
     posix.die_with_parent(given[1])
-    _tell(news, "pid", os.getpid())
     arguments, count = json.loads(request)
     sockets = [socket.socket(fileno=each) for each in given[2 : 2 + count]]
     return Forked(arguments, sockets, given[2 + count :], news, os.getpid())
+
+
+def _announce(pid: int, news: int) -> None:
+    """Both sides of a fork do this, so that the trainer needn't wait for the slower one."""
+    with contextlib.suppress(ProcessLookupError):
+        os.setpgid(pid, pid)
+    _tell(news, "pid", pid)
 
 
 def _reap(children: dict[int, int]) -> None:

@@ -195,6 +195,8 @@ class ProcessBackend(Backend):
         deadline = time.monotonic() + _GRACE_SECONDS
         for process in processes:
             process.has_ended(deadline - time.monotonic())
+            process.begin_to_kill()
+        for process in processes:
             process.kill()
         self._workers, self._version = {}, _Version()
         self._launcher.close()

@@ -11,6 +11,8 @@ import socket
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 BELL_BYTES = 4  # A ring of the parent's bell is the id of who rings.
 
 _HEADER = 8
@@ -32,7 +34,7 @@ class Channel:
         self.unsent: deque[bytes | memoryview] = deque()
         self.has_more = False  # Whether the last `receive` may have left something to read.
         self._received = bytearray()
-        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._scratch = np.empty(_READ_BYTES, np.uint8).data  # Its pages come as they are used.
 
     def send(self, value: Any) -> None:
         data = pickle.dumps(value, 5)

@@ -100,7 +100,8 @@ class HiddenLibraries:
             spec: Any = files.namespace(sys.modules.get(root)).get("__spec__")
             is_package = root in names and getattr(spec, "name", None) == root
             if is_package and (spec.origin or spec.submodule_search_locations):
-                self._packages.setdefault(root, {})[name] = sys.modules[name]
+                # A worker writes to the page of each name. New copies lie together on a few.
+                self._packages.setdefault(root, {})[name.encode().decode()] = sys.modules[name]
         for root, modules in self._packages.items():
             for name, module in modules.items():
                 self._brings[root].update(_packages_in(module))

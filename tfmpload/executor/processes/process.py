@@ -90,6 +90,9 @@ class Process:
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_WR)
 
+    def begin_to_kill(self) -> None:
+        self._child.kill()
+
     def kill(self) -> None:
         """Ends it, and whatever `load` has started."""
         self._child.kill()
