@@ -15,6 +15,7 @@ SUITES = {
     "ways": "what a shard, a string or a collate costs",
     "sizes": "large samples at other batch sizes",
     "share": "the share of the cores that is spent in load",
+    "check": "check against an epoch, and its memory",
     "pool": "Pool against multiprocessing",
     "ray_cost": "the CPU time of a batch from another node",
     "soak": "exact batches under 1,000 kills",

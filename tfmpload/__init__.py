@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tfmpload.batchers.pad import Pad
     from tfmpload.batchers.ragged import Ragged
     from tfmpload.calls.pool import Pool
-    from tfmpload.loader import Loader
+    from tfmpload.loader import Loader, check
     from tfmpload.plans.samplers import Balanced, Blocks, Buckets, Weighted
     from tfmpload.plans.streams.mix import Mix
     from tfmpload.plans.streams.stream import Stream
@@ -47,6 +47,7 @@ __all__ = [
     "Stream",
     "Weighted",
     "WorkerError",
+    "check",
     "class_folders",
     "for_keras",
     "make_dataset",
@@ -60,6 +61,7 @@ __all__ = [
 # the parent's half, too.
 _LAZY = {
     "Loader": "tfmpload.loader",
+    "check": "tfmpload.loader",
     "Mix": "tfmpload.plans.streams.mix",
     "Pack": "tfmpload.batchers.pack",
     "Stream": "tfmpload.plans.streams.stream",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tfmpload import checks, options
 from tfmpload.assembly import order_of, pipeline_for
@@ -14,10 +14,15 @@ from tfmpload.cursor.port import Port
 from tfmpload.cursor.replay import StepBatch
 from tfmpload.cursor.stats import worker_figures
 from tfmpload.cursor.status.fields import Place, Status
-from tfmpload.errors import SampleError
+from tfmpload.errors import SampleError, shown
 from tfmpload.plans.sampler import OwnOrder, Sampler
 from tfmpload.plans.streams.mix import Mix
 from tfmpload.plans.streams.stream import Stream
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from tfmpload.inspection.report import Report
 
 _FOR_ORDER = "Pass sampler=function, which takes the epoch and returns its indices."
 _FOR_LOAD = "To change what load does, call set_params(), and read sample_info().params there."
@@ -223,6 +228,14 @@ class Loader(checks.Settled):
         """
         return self._pipeline.replay.batch_at(self._pipeline, checks.integer("step", step, 0))
 
+    def show(self, step: int | None = None) -> Figure:
+        """A matplotlib figure of this step's batch, or of the next, as the model gets it."""
+        from tfmpload.inspection.show import draw
+
+        found, pipeline = self.batch_at(self.global_step if step is None else step), self._pipeline
+        has_row_for_each = pipeline.batcher.as_sample is None
+        return draw(found, pipeline.options.source, has_row_for_each=has_row_for_each)
+
     def exclude(self, indices: Iterable[Any]) -> None:
         """Leaves these samples out from the next batch on. The others keep their places and draws.
 
@@ -285,6 +298,26 @@ class Loader(checks.Settled):
     def _one_pass(self) -> Iterator[Any]:
         """As a method, this keeps the loader alive for as long as the iterator."""
         yield from self._pipeline.batches()
+
+
+def check(loader: Any, *others: Any, limit: int | None = None) -> Report:
+    """Loads one epoch on the workers, and reports all that is wrong with it. No position moves.
+
+    Args:
+        loader: A `Loader`, or what `make_dataset` or `for_keras` returned.
+        others: Further ones, such as a validation set's, that should share no sample with it.
+        limit: Stop after so many samples of each. An endless source needs it.
+    """
+    from tfmpload.inspection.check import checked
+
+    loaders = [getattr(each, "loader", each) for each in (loader, *others)]
+    if wrong := [each for each in loaders if not isinstance(each, Loader)]:
+        raise TypeError(
+            "check takes a Loader, or what make_dataset or for_keras returned, before any map or "
+            f"prefetch. It got {shown(wrong[0])}."
+        )
+    pipeline, *rest = [each._pipeline for each in loaders]
+    return checked(pipeline, rest, checks.optional_integer("limit", limit, 1))
 
 
 def port_of(loader: Loader) -> Port:

@@ -24,6 +24,7 @@ SHOWN = {
     ],
     "3-find-the-bottleneck": [r"input_wait: \d", r"Epoch 6/6"],
     "4-streams": [r"Stopped at step 70", r"bit for bit: True"],
+    "5-find-a-bad-file": [r"The culprit: .*0700\.png", r"1 with NaN", r"Finite weights: True"],
 }
 by_name = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

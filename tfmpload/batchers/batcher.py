@@ -22,6 +22,10 @@ class Batcher(Protocol):
     checker: Checker
 
     @property
+    def as_sample(self) -> Callable[[Any], Any] | None:
+        """If workers load samples in a form of this batcher's, the function that undoes that."""
+
+    @property
     def batch_bytes(self) -> int | None: ...
 
     def begin_pass(self) -> None:

@@ -66,6 +66,18 @@ def flat_sample(pack: Pack, load: Function | None, item: Any) -> tuple[str, byte
         return Failure(str(unfit)).about(item)
 
 
+def unflattened(flat: tuple[str, bytes, int]) -> dict[str, Any] | None:
+    """The sample that `flat_sample` has got, or None if it has no tokens."""
+    text, data, length = flat
+    if not length:
+        return None
+    values = np.frombuffer(data, record_of(fields := fields_of(text)))
+    return {
+        key: values[f"f{n}"].tolist() if is_python else values[f"f{n}"]
+        for n, (key, _, is_python) in enumerate(fields)
+    }
+
+
 @functools.lru_cache(maxsize=64)
 def fields_of(text: str) -> Fields:
     return tuple((key, np.dtype(dtype), is_python) for key, dtype, is_python in json.loads(text))

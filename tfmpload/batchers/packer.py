@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfmpload.batchers.bundles import Bundles
-from tfmpload.batchers.pack import Pack
+from tfmpload.batchers.pack import Pack, unflattened
 from tfmpload.batchers.rows import Bundle, Rows, Slices, fillers_of, items_in, joined
 from tfmpload.chunks.checker import Checker
 from tfmpload.chunks.chunk import no_room
@@ -202,6 +202,8 @@ class _Pass:
 
 class Packer:
     """A `Batcher`, for one consumer thread at a time. `capacity` counts packed batches."""
+
+    as_sample = staticmethod(unflattened)
 
     def __init__(
         self, pack: Pack, prefetcher: Prefetcher, batch_size: int, capacity: int | None

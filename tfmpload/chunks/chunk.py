@@ -13,6 +13,7 @@ from tfmpload.chunks.checker import Checker, Rows
 from tfmpload.chunks.layout import Forecast, Group, SlotLayout
 from tfmpload.chunks.options import LoadOptions
 from tfmpload.chunks.probe import Probes
+from tfmpload.chunks.profile import Profile
 from tfmpload.chunks.request import Loaded, Overflow, Request
 from tfmpload.errors import Error
 from tfmpload.executor.buffer import Allocate, Work, task_ids
@@ -37,6 +38,7 @@ class Shared(NamedTuple):
     checker: Checker
     forecast: Forecast
     probes: Probes
+    profile: Profile
     params: str = NO_PARAMS
     keeps_empty: bool = False  # A shard's batch that has lost all its samples comes without rows.
     excluded: Excluded | None = None
@@ -57,7 +59,8 @@ class Chunk(Work):
         self.position = span.position  # Of the next batch to be taken.
         self._next = 0  # That batch's number.
         self._counted = 0  # The batches whose samples the checker has counted.
-        self._options, _, self._checker, self._forecast, self._probes, self._params = shared[:6]
+        self._options, _, self._checker, self._forecast, self._probes = shared[:5]
+        self._profile, self._params = shared.profile, shared.params
         self._keeps_empty = shared.keeps_empty and plan.is_sharded
         self._states = bytearray(self.size)
         source, on_error = shared.options.source, shared.policy.on_error
@@ -126,6 +129,7 @@ class Chunk(Work):
             self._singly,
             self._checker.expected if self._singly and self._options.collate else None,
             self._probes.offer(len(rows)),
+            self._profile.is_wanted,
         )
         in_place = self._slot is not None and self._forecast.has_little_text(span.size)
         return Task(next(task_ids), rows, request, in_place)
@@ -138,6 +142,8 @@ class Chunk(Work):
             self._bad.give_up(batch, no_room(self.span.size, result.too_large))
             self._stop_loading(batch)
         else:
+            if result.profile is not None:
+                self._profile.add(result.profile)
             failed = {row for row, _ in result.failures}
             if self.divisible:
                 self._accept_rows(batch, rows, result)

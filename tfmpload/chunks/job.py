@@ -14,6 +14,7 @@ from tfmpload.chunks.attempts import Attempts, flattened
 from tfmpload.chunks.by_batch import load_batches
 from tfmpload.chunks.options import LoadOptions
 from tfmpload.chunks.probe import Prober
+from tfmpload.chunks.profile import traced
 from tfmpload.chunks.request import BatchRows, Loaded, Overflow, Request
 from tfmpload.executor.failure import ErrorPolicy, Failure
 from tfmpload.executor.functions import is_async, set_up
@@ -33,7 +34,13 @@ from tfmpload.sources.guard import guarded
 _LOADING = ("source", "load", "collate")
 
 
+# From the attempts, a task, its context and the memory for batches, to what `run` yields.
+Examine = Callable[[Attempts, Task, WorkerContext, int], Iterator[tuple[int, Loaded]]]
+
+
 class BatchJob:
+    examine: Examine | None = None  # For `check`, it loads the rows and answers with its findings.
+
     def __init__(self, options: LoadOptions, policy: ErrorPolicy) -> None:
         from tfmpload.executor import resources  # A worker starts sooner without psutil.
 
@@ -45,6 +52,11 @@ class BatchJob:
         job = copy.copy(self)
         job.options = dataclasses.replace(self.options, source=source)
         job.parts = job.options.parts
+        return job
+
+    def examined_by(self, examine: Examine, policy: ErrorPolicy) -> BatchJob:
+        job = copy.copy(self)
+        job.examine, job.policy = examine, policy
         return job
 
     def items_at(self, indices: Any, given: Any) -> Callable[[], list[Any]]:
@@ -84,7 +96,13 @@ class BatchJob:
     def run(self, task: Task, context: WorkerContext) -> Iterator[tuple[int, Loaded | None]]:
         self._prober.before(task, context)
         began, rows = monotonic(), 0
-        for count, loaded in data_files.reported(task.id, self._load(task, context)):
+        results: Iterator[tuple[int, Loaded | None]]
+        if self.examine is None:
+            results = self._load(task, context)
+        else:
+            results = self.examine(self._attempts, task, context, self._memory)
+        results = traced(results) if task.body.is_traced else results
+        for count, loaded in data_files.reported(task.id, results):
             if fault := self._prober.after(task, context, task.rows[rows : rows + count]):
                 loaded = Loaded(failures=[(row, fault) for row in task.rows[rows : rows + count]])
             rows += count

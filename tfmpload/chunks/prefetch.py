@@ -15,6 +15,7 @@ from tfmpload.chunks.chunk import Chunk, Shared
 from tfmpload.chunks.job import BatchJob
 from tfmpload.chunks.layout import SMALL_BYTES, Forecast, Group
 from tfmpload.chunks.probe import Probes
+from tfmpload.chunks.profile import Profile
 from tfmpload.errors import Error, SampleError, StatusError
 from tfmpload.executor.backends import executor_for
 from tfmpload.executor.buffer import Buffer, Size
@@ -41,13 +42,18 @@ def _never() -> bool:
 class Prefetcher:
     """Gives the batches at any position of any plan, to one consumer thread at a time."""
 
+    as_sample: Callable[[Any], Any] | None = None
+
     def __init__(self, job: BatchJob, workers: WorkerOptions, batch_size: int) -> None:
         options, policy = job.options, job.policy
         self.checker = Checker(is_rowwise=options.is_rowwise)
         self._forecast = Forecast(is_rowwise=options.is_rowwise)
         runs_code = len(options.parts) > 1 or not is_plain(options.source)
         self._probes = Probes(is_wanted=runs_code and workers.count not in (0, 1))
-        self._shared = Shared(options, policy, self.checker, self._forecast, self._probes)
+        self.profile = Profile()
+        self._shared = Shared(
+            options, policy, self.checker, self._forecast, self._probes, self.profile
+        )
         self.job, self._options, self._batch_size = job, options, batch_size
         self.excluded: Excluded | None = None
         self.drops_samples = policy.on_error == "drop"
@@ -266,22 +272,25 @@ class Prefetcher:
 
     def shapes_of(self, plan: Plan, position: Position, index: int) -> Shapes | None:
         """Of the source's ready batch at this index, which is loaded aside. None if it is bad."""
+        span = plan.example(position)
+        with contextlib.suppress(SampleError):
+            group = self.take_aside(plan, span._replace(indices=np.full_like(span.indices, index)))
+            return next(iter(group.shapes), None)
+        return None
+
+    def take_aside(self, plan: Plan, span: Span) -> Group:
+        """Loads a span of one batch that the plan has not given so. The buffer stays as it is."""
         with self._reading():
-            buffer = self._open(plan, position, _never)
+            buffer = self._open(plan, span.position, _never)
             assert buffer is not None
-            span = plan.example(position)
-            chunk = Chunk(
-                self._shared, plan, span._replace(indices=np.full_like(span.indices, index))
-            )
-            buffer.rearrange([chunk, *buffer.entries()])
+            buffer.rearrange([chunk := Chunk(self._shared, plan, span), *buffer.entries()])
             self._checked(buffer, chunk, _never, 1)
-            shapes = None
-            with contextlib.suppress(SampleError):
-                shapes = next(iter(chunk.take(1, can_share=False).shapes), None)
-            buffer.remove(chunk)
-            self._probes.forget()
-            self._is_intact = True
-            return shapes
+            try:
+                return chunk.take(1, can_share=False)
+            finally:
+                buffer.remove(chunk)
+                self._probes.forget()
+                self._is_intact = True
 
     def expect(self, spec: Spec, *, is_declared: bool) -> None:
         with self._reading():
@@ -532,7 +541,7 @@ def executor_of(
     """
     options = job.options
     if not workers.count and workers.backend == "processes" and options.setup is None:
-        gatherer = options.gatherer()
+        gatherer = options.gatherer() if job.examine is None else None
         if gatherer and gatherer.is_in_memory and gatherer.spec.nbytes(batch_size) <= SMALL_BYTES:
             return InlineExecutor(job, runs_user_code=False), gatherer
     return executor_for(job, workers, can_drop=True), None

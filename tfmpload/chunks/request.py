@@ -49,6 +49,7 @@ class Request(NamedTuple):
     singly: frozenset[int]  # Batches of which each item is first to be tried alone,
     expected: Spec | None  # and held to these dtypes.
     probe: Probe | None
+    is_traced: bool  # For a profile.
 
     def parts(self, rows: list[int]) -> Iterator[BatchRows]:
         indices, size, start = self.indices.tolist(), self.size, 0
@@ -79,3 +80,4 @@ class Loaded(NamedTuple):
     texts: Sequence[tuple[int, Array]] = ()  # The slot's leaves that are text, with their numbers.
     shapes: Shapes | None = None  # Of a batch that was made whole, and is in its cells.
     too_large: int = 0  # The bytes of a batch for which there is no room.
+    profile: Any = None  # The times of a traced task. See `profile.py`.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tfmpload.chunks.layout import Group
+from tfmpload.chunks.profile import Profile
 from tfmpload.cursor.cursor import Cursor
 from tfmpload.cursor.params import Params
 from tfmpload.cursor.passes import Bookmark
@@ -43,6 +44,15 @@ class Port:
     def spec(self) -> Spec | None:
         """What every batch is held to. A shape or a size of None allows any."""
         return self._checker.expected
+
+    @property
+    def first_spec(self) -> Spec | None:
+        """That of the first batch, once there has been one."""
+        return self._checker.first
+
+    @property
+    def profile(self) -> Profile:
+        return self._pipeline.prefetcher.profile
 
     @property
     def batch_size(self) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import sys
 import time
 
@@ -13,6 +14,8 @@ import tensorflow as tf
 import tfmpload
 from tfmpload.adapters.keras.monitor.advice import advise
 from tfmpload.adapters.keras.monitor.record import Interval, Reading, Timeline, merged
+from tfmpload.adapters.keras.monitor.spikes import Detector
+from tfmpload.samples.spec import flatten
 
 STARVED = Interval(
     end=10,
@@ -54,6 +57,37 @@ def starved(**changes):
 def test_advice_names_the_remedy_that_fits(seen, words):
     assert advise(seen).startswith("The model waits for data 80% of the time.")
     assert words in advise(seen)
+
+
+def test_advice_names_a_function_and_uint8_only_where_they_matter():
+    def images(dtype, side=224):
+        return flatten((np.zeros((8, side, side, 3), dtype), np.zeros(8)))[0]
+
+    quick, slowest = starved(samples_per_second=1500), ("decode (a.py:3)", 0.7, "cv2.imread")
+    text = advise(quick, slowest, images(np.float32))
+    assert "70% of its time in decode (a.py:3), mostly in cv2.imread." in text
+    assert "images in part 0 are float32, at 0.60 MB each. Return uint8" in text
+    assert advise(quick, ("decode", 0.2, None), images(np.uint8)) == advise(quick)
+    assert advise(quick, None, images(np.float32, side=32)) == advise(quick)
+    assert advise(STARVED, None, images(np.float32)) == advise(STARVED)
+    in_tf_data = starved(samples_per_second=1500, loader_wait=0.01)
+    assert advise(in_tf_data, slowest, images(np.float32)) == advise(in_tf_data)
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda draw, step: 2 + 8 * 0.99**step + draw.normal(0, 0.05),
+        lambda draw, step: (0.2 + 2 * 0.99**step) * draw.lognormal(0, 0.4),
+        lambda draw, step: (0.002 + 2 * 0.98**step) * draw.exponential(size=4).mean(),
+        lambda draw, step: 2 * 0.97**step + 0.01 * draw.random() + 0.1 * (draw.random() < 0.01),
+        lambda draw, step: -50 + draw.normal(0, 3),
+    ],
+)
+def test_a_spike_is_found_in_a_noisy_loss_and_nothing_else(noisy):
+    detector, draw = Detector(), np.random.default_rng(0)
+    losses = [noisy(draw, step) + 60 * (step in (150, 4000, 4001)) for step in range(5000)]
+    assert [n for n, loss in enumerate(losses) if detector.is_spike(loss)] == [150, 4000, 4001]
 
 
 def test_no_advice_when_only_a_prefetch_thread_waits():
@@ -238,6 +272,7 @@ def test_advice_is_said_once_and_the_run_is_drawn(slow_dataset, caplog):
     said = [each.getMessage() for each in caplog.records if each.name == "tfmpload"]
     assert said == [f"tfmpload: {monitor.advice}"]
     assert "Set num_workers" in monitor.advice
+    assert re.search(r"its time in load \(test_monitor.py:\d+\), mostly in time.sleep", said[0])
     figure = monitor.plot()
     assert figure._repr_png_().startswith(b"\x89PNG")
     throughput, wait = (axes.lines[0].get_ydata() for axes in figure.axes[:2])
@@ -256,7 +291,8 @@ def test_a_fit_of_one_step_has_nothing_to_measure_or_draw(slow_dataset):
 
 
 def test_plot_without_matplotlib_names_it(slow_dataset, monkeypatch):
-    monkeypatch.delitem(sys.modules, "tfmpload.adapters.keras.monitor.plot", raising=False)
+    for name in ("adapters.keras.monitor.plot", "inspection.figure"):
+        monkeypatch.delitem(sys.modules, f"tfmpload.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         tfmpload.Monitor(slow_dataset(0, num_workers=0)).plot()

@@ -5,17 +5,52 @@ from __future__ import annotations
 import math
 
 from tfmpload.adapters.keras.monitor.record import Interval
+from tfmpload.samples.spec import Spec
 
-_HIGH_WAIT = 0.2
+HIGH_WAIT = 0.2
 _ASLEEP, _BUSY = 0.1, 0.5  # Of one core, for a worker.
 _MOST_THREADS = 64
+_MAIN_SHARE = 0.4  # Of the loading time, for a function to be named.
+_HEAVY_RATE = (
+    200e6  # Bytes for each second of CPU, at which making and moving floats takes its toll.
+)
+
+Slowest = tuple[str, float, str | None]  # As from `Profile.slowest`.
 
 
-def advise(seen: Interval) -> str | None:
-    """None if the model hardly waits."""
-    if seen.input_wait < _HIGH_WAIT or math.isnan(seen.input_wait):
+def advise(seen: Interval, slowest: Slowest | None = None, batch: Spec | None = None) -> str | None:
+    """None if the model hardly waits. `batch` is the spec of the first one."""
+    if seen.input_wait < HIGH_WAIT or math.isnan(seen.input_wait):
         return None
-    return f"The model waits for data {seen.input_wait:.0%} of the time. {_remedy(seen)}"
+    parts: list[str | None]
+    parts = [f"The model waits for data {seen.input_wait:.0%} of the time.", _remedy(seen)]
+    if seen.loader_wait >= seen.input_wait / 2:
+        parts += [_on_function(slowest), _on_floats(seen, batch)]
+    return " ".join(filter(None, parts))
+
+
+def _on_function(slowest: Slowest | None) -> str | None:
+    if slowest is None or slowest[1] < _MAIN_SHARE:
+        return None
+    name, share, call = slowest
+    return f"Loading spends {share:.0%} of its time in {name}{f', mostly in {call}' * bool(call)}."
+
+
+def _on_floats(seen: Interval, batch: Spec | None) -> str | None:
+    cores = seen.worker_cpu if seen.workers else seen.input_wait
+    if batch is None or seen.is_remote or cores < _BUSY * min(seen.workers, seen.cpus) / 2:
+        return None
+    for name, (dtype, shape, _) in zip(batch.names, batch.leaves, strict=True):
+        is_image = len(shape) >= 4 and None not in shape[1:] and 3 in (shape[-1], shape[-3])
+        if is_image and dtype.kind == "f":
+            nbytes = math.prod(shape[1:]) * dtype.itemsize
+            if nbytes * seen.samples_per_second >= _HEAVY_RATE * cores:
+                return (
+                    f"The images{f' in {name}' * bool(name)} are {dtype}, at {nbytes / 1e6:.2f} MB "
+                    f"each. Return uint8, which is 1/{dtype.itemsize} of that, and scale them in "
+                    "the model, with keras.layers.Rescaling."
+                )
+    return None
 
 
 def _remedy(seen: Interval) -> str:

@@ -1,32 +1,21 @@
-"""Draws a record. Only this file needs matplotlib."""
+"""Draws a record. It needs matplotlib."""
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tfmpload.adapters.keras.monitor.record import Interval
+from tfmpload.inspection.figure import NotebookFigure
 
-try:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-except ImportError as error:
-    raise ImportError("Monitor.plot() needs the extra `plot`: pip install matplotlib") from error
+_MOST_LABELS = 5
 
 
-class _Figure(Figure):
-    """A notebook shows it once, whether or not pyplot has been set up."""
-
-    def _repr_png_(self) -> bytes:
-        self.savefig(file := io.BytesIO(), format="png")
-        return file.getvalue()
-
-
-def draw(intervals: Sequence[Interval]) -> Figure:
-    figure = _Figure(figsize=(8, 7.5), layout="constrained")
+def draw(intervals: Sequence[Interval], spikes: Sequence[tuple[float, int]]) -> NotebookFigure:
+    """A spike is its time and its step."""
+    figure = NotebookFigure(figsize=(8, 7.5), layout="constrained")
     speed, wait, fill, cpu, memory = panels = figure.subplots(5, sharex=True)
     times = [time for each in intervals for time in (each.end - each.seconds, each.end)]
     # The lines break off where nothing was measured, as in a validation.
@@ -42,7 +31,7 @@ def draw(intervals: Sequence[Interval]) -> Figure:
     line(fill, "buffer_fill", color="tab:green")
     for axes in (wait, fill):
         axes.set_ylim(0, 1)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter("{x:.0%}")
     if not intervals[-1].is_remote:
         line(cpu, "worker_cpu", label="workers", color="tab:purple")
     line(cpu, "trainer_cpu", label="training process", color="tab:orange")
@@ -59,4 +48,10 @@ def draw(intervals: Sequence[Interval]) -> Figure:
         axes.grid(alpha=0.3)
     for axes in (speed, cpu, memory):
         axes.set_ylim(0, 1.1 * axes.dataLim.ymax or 1)
+    for number, (time, step) in enumerate(spikes):
+        for axes in panels:
+            axes.axvline(time, color="black", linestyle="--", linewidth=0.8)
+        if number < _MOST_LABELS:
+            place = {"xycoords": ("data", "axes fraction"), "ha": "right", "va": "bottom"}
+            speed.annotate(f" spike at step {step}", (time, 0), rotation=90, size="small", **place)
     return figure
