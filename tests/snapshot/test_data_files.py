@@ -93,18 +93,20 @@ def test_a_file_that_is_rewritten_while_a_worker_still_holds_its_old_text(
     make_loader, paths, tmp_path
 ):
     has_read, may_end = tmp_path / "has-read", tmp_path / "may-end"
+    path = Path(paths[3])
 
-    def load(path):
-        value = int(Path(path).read_text())
-        if tfmpload.sample_info().epoch == 1 and path == paths[3]:
-            os.makedirs(has_read, exist_ok=True)
-            wait_until(may_end.exists)
+    def load(item):
+        if (tfmpload.sample_info().epoch, item) != (1, 3):
+            return 1
+        value = int(path.read_text())  # No earlier sample has read this file.
+        os.makedirs(has_read, exist_ok=True)
+        wait_until(may_end.exists)
         return value
 
-    loader = make_loader(paths[:4], load, batch_size=1, num_workers=1, capacity=4)
+    loader = make_loader(range(4), load, batch_size=1, num_workers=1, capacity=4)
     list(loader)
     wait_until(has_read.exists)
-    Path(paths[3]).write_text("22")
+    path.write_text("22")
     first = values(itertools.islice(batches := iter(loader), 1))
     may_end.touch()
     assert first + values(batches) == [1, 1, 1, 22]
