@@ -10,6 +10,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.sparse
 from PIL import Image
 from support import noisy, saved, wait_until, worker_processes
 
@@ -166,6 +167,12 @@ def test_batches_that_are_made_whole(make_loader):
 def test_what_the_loader_takes_is_no_fault(make_loader, source, load, options):
     report = check(make_loader(source, load, **{"num_workers": 0, **options}))
     assert "no fault found" in str(report) and report.samples >= len(source)
+
+
+def test_nan_is_found_among_the_entries_of_a_sparse_row(make_loader):
+    matrix = scipy.sparse.csr_array(np.diag([1.0, np.nan, 3.0]))
+    report = check(make_loader(matrix, batch_size=2, num_workers=0))
+    assert report.not_finite == [1] and report.leaves["values"].max == 3
 
 
 def test_splits_by_index_overlap_only_where_their_samples_do(make_loader):

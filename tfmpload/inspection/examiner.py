@@ -24,7 +24,7 @@ from tfmpload.chunks.request import BatchRows, Loaded, Overflow
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import ALL_ROWS, Task, WorkerContext
 from tfmpload.inspection import digests
-from tfmpload.inspection.leaves import MOST_LEAVES, LeafTally, all_finite
+from tfmpload.inspection.leaves import MOST_LEAVES, LeafTally, all_finite, with_sparse_entries
 from tfmpload.samples.arrays import TEXT, Array
 from tfmpload.samples.items import DRAW
 from tfmpload.samples.mismatch import difference, unlike_the_others
@@ -192,7 +192,7 @@ class _Examination:
 
     def _note_arrays(self, row: int, spec: Spec, arrays: list[Array]) -> None:
         record, contents = self._records[row], []
-        for name, array in zip(spec.names, arrays, strict=True):
+        for name, array in zip(spec.names, with_sparse_entries(spec, arrays), strict=True):
             if array.size <= _SMALL_LEAF:
                 values = array.flatten()  # A copy: `load` may reuse its buffer.
                 self._small.setdefault((name, array.dtype), []).append((row, values, array.shape))

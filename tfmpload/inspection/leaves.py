@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfmpload.samples.arrays import TEXT, Array
+from tfmpload.samples.composites import SparseParts
+from tfmpload.samples.spec import Leaf, Node, Spec
 
 MOST_LEAVES = 200  # Lists of unequal length may count as ever more of them.
 
@@ -76,6 +80,27 @@ class LeafTally:
             self.counts.update(counts)
         if counts is None or len(self.counts or ()) > self._most_values:
             self.counts = None
+
+
+def with_sparse_entries(spec: Spec, arrays: list[Array]) -> list[Array]:
+    """A sparse array's indices and values travel as bytes. This gives them as numbers."""
+    arrays = list(arrays)
+    for first in _sparse_starts(spec):
+        for leaf, dtype in ((first + 1, np.dtype(np.int64)), (first + 2, arrays[first].dtype)):
+            if dtype != TEXT:
+                arrays[leaf] = np.frombuffer(b"".join(arrays[leaf].ravel().tolist()), dtype)
+    return arrays
+
+
+@functools.lru_cache(maxsize=1024)
+def _sparse_starts(spec: Spec) -> list[int]:
+    def marks(node: Node) -> Iterator[bool]:
+        if isinstance(node, Leaf) or node.kind is SparseParts:
+            yield from [False] if isinstance(node, Leaf) else [True, False, False]
+        else:
+            yield from (mark for child in node.children for mark in marks(child))
+
+    return [number for number, is_start in enumerate(marks(spec.tree)) if is_start]
 
 
 def all_finite(values: Array) -> bool:

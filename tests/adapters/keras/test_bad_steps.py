@@ -159,3 +159,27 @@ def test_a_spike_has_its_steps_own_loss_and_short_batches_raise_no_alarm(
     assert "far above the recent ones. Its samples are 480, 481," in caplog.text
     pytest.importorskip("matplotlib")
     assert [text.get_text() for text in monitor.plot().axes[0].texts] == [" spike at step 160"]
+
+
+def test_a_pydatasets_steps_come_again_though_its_hooks_follow_the_epochs_of_fit(make_loader):
+    class Shuffling(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.order = np.arange(16)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            rows = self.order[2 * index : 2 * index + 2]
+            return np.eye(64, dtype=np.float32)[rows], np.ones((2, 1), np.float32)
+
+        def on_epoch_end(self):
+            np.random.shuffle(self.order)
+
+    data = for_keras(make_loader(Shuffling(), batch_size=None, num_workers=0))
+    model = counting_model()
+    model.fit(data, epochs=4, steps_per_epoch=3, verbose=0)
+    again = sum(data.loader.batch_at(step).batch[0].sum(0) for step in range(12))
+    assert again.tolist() == counts_in(model)
+    assert "no fault found" in str(tfmpload.check(data))
