@@ -6,6 +6,7 @@ from support import as_bytes, noisy, saved
 
 import tfmpload
 from tfmpload import Mix, Pack, Stream
+from tfmpload.loader import port_of
 
 
 def rows_of(loader):
@@ -61,6 +62,15 @@ def test_shards_stay_in_step(make_loader):
     first, second = shard(0), shard(1)
     assert len(first) == len(second) == 6 and len(first[0]) == 1 and second[1] == [7]
     assert {n for batch in first + second for n in batch} == set(range(24)) - {0, 1, 6}
+
+
+def test_a_consumer_that_takes_empty_batches_gets_no_stand_in(make_loader):
+    loader = make_loader(range(12), batch_size=2, shard=(0, 2), num_workers=0)
+    assert loader.batch_at(0).indices == [0, 1]
+    port_of(loader).pipeline.prefetcher.keep_empty_batches()  # As under a Keras distribution.
+    loader.exclude([0, 1, 8, 9])
+    assert [batch.tolist() for batch in loader] == [[], [4, 5], []]
+    assert [loader.batch_at(step).indices for step in range(3)] == [[], [4, 5], []]
 
 
 def test_a_batch_without_a_sample_is_left_out_and_the_epoch_ends_with_the_last(make_loader):

@@ -86,6 +86,10 @@ class Prefetcher:
         return self.hooks.calls if self.hooks else None
 
     @property
+    def keeps_empty(self) -> bool:
+        return self._shared.keeps_empty
+
+    @property
     def params(self) -> str:
         return self._shared.params
 
@@ -174,7 +178,6 @@ class Prefetcher:
         """One with workers of its own. It runs no hooks, so use it within `source_after`."""
         other = Prefetcher(job or self.job, workers, self._batch_size)
         other.hooks, other._compares_all = None, True
-        other._shared = other._shared._replace(keeps_empty=self._shared.keeps_empty)
         return other
 
     @contextlib.contextmanager

@@ -118,6 +118,8 @@ class _Lookup:
     def batch_at(self, step: int) -> StepBatch:
         """A batch that has lost all its samples is never delivered, so the next one counts."""
         pipeline, excluded = self._pipeline, self._pipeline.exclusions.current
+        if pipeline.prefetcher.keeps_empty:
+            self._prefetcher.keep_empty_batches()
         self._batcher.begin_pass()
         self._batcher.checker.follow(pipeline.batcher.checker)
         most = pipeline.policy.max_errors + (len(excluded.samples) if excluded else 0)
