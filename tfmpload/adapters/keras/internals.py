@@ -56,8 +56,11 @@ SET_BY_FIT = (MODEL_OF_CALLBACK, "params")  # In a callback.
 
 _KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
 _JAX_TRAINER = "keras.src.backend.jax.trainer"
+_TORCH_TRAINER = "keras.src.backend.torch.trainer"
 _PARTIAL_BATCHES: Any = getattr(data_adapter_utils, "PartialBatchList", None)  # Since Keras 3.16.
 _FUNCTIONS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
+
+_counted_once: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Call(NamedTuple):
@@ -403,6 +406,21 @@ def put_back(call: Call, state: Any) -> None:
 def distributes_on_torch() -> bool:
     """Whether Keras joins the processes of `torch.distributed`. Earlier versions train apart."""
     return hasattr(keras.Model, "_initialize_ddp")
+
+
+def count_metrics_once(model: Any) -> None:
+    """Under `ModelParallel` on torch, each replica's metrics count the global batch, and Keras
+    adds them all up. That doubles a metric that is a sum.
+    """
+    _counted_once.add(model)
+    effects.wrap(sys.modules[_TORCH_TRAINER].Trainer, "get_metrics_result", _metrics_result)
+
+
+def _metrics_result(original: Callable[[Any], Any], model: Any) -> Any:
+    is_global = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+    if is_global and model in _counted_once:
+        return super(sys.modules[_TORCH_TRAINER].Trainer, model).get_metrics_result()
+    return original(model)
 
 
 def current_logs(model: Any, logs: Any) -> Any:

@@ -25,7 +25,9 @@ STEPS = 3  # In an epoch. The last has one row.
 
 
 class Accident(Stateless):
-    """In one process: "kill" before a step, "save" in the save after it, or "term" in it."""
+    """In one process: "kill" before a step, "save" in the save after it, "term" in it, or
+    "validation" for SIGTERM in the validation after it.
+    """
 
     def __init__(self, rank=None, step=None, kind=None):
         super().__init__()
@@ -42,8 +44,12 @@ class Accident(Stateless):
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
-        else:
+        elif self.kind != "validation":
             os.kill(os.getpid(), signal.SIGKILL if self.kind == "kill" else signal.SIGTERM)
+
+    def on_test_begin(self, logs=None):
+        if self.kind == "validation" and (trainers.RANK, self.steps[-1]) == self.at:
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def noisy(item):
@@ -62,7 +68,12 @@ def train(kind, folder, accident=(), every_steps=1):
         model = keras.Sequential([keras.Input((4,)), layers.Dense(16), *middle, layers.Dense(2)])
         model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse")
         callbacks = [Accident(*accident), CheckpointCallback(folder, data, every_steps=every_steps)]
-        history = model.fit(data, epochs=2, callbacks=callbacks, verbose=0).history
+        options = {"epochs": 2, "callbacks": callbacks, "verbose": 0}
+        if kind != "data":  # It would take JAX long to compile for each kill.
+            options["validation_data"] = for_keras(
+                Loader(range(3), noisy, batch_size=2, num_workers=0)
+            )
+        history = model.fit(data, **options).history
         values = [
             whole(each).tobytes().hex() for each in model.variables + model.optimizer.variables
         ]
@@ -104,7 +115,8 @@ def test_a_kill_of_any_process_at_any_step_changes_no_bit(launch, tmp_path, kind
 def test_a_model_that_spans_processes_resumes_from_any_of_their_folders(launch, tmp_path):
     kind = "batch 1 model 2"
     unbroken = launch(train, kind, "whole")
-    assert launch(train, kind, "run{rank}", [1, 3, "term"], None) == [-signal.SIGTERM] * 2
+    for accident in ([0, 2, "validation"], [1, 3, "term"]):
+        assert launch(train, kind, "run{rank}", accident, None) == [-signal.SIGTERM] * 2
     saved = [index_of(max((tmp_path / f"run{rank}").iterdir())) for rank in range(2)]
     assert [each["total_steps"] for each in saved] == [4, 4]
     shutil.rmtree(tmp_path / "run0")  # That host has been replaced.

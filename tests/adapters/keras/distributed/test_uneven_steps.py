@@ -23,13 +23,21 @@ def sample(item):
     return np.float32(np.cos([item, 2 * item, 3])), np.float32([item % 3, 1]), np.float32(item % 4)
 
 
+class LabelSum(keras.metrics.Sum):
+    """Unlike a mean, it shows if every sample counts twice."""
+
+    def update_state(self, labels, outputs, sample_weight=None):
+        super().update_state(labels)
+
+
 def linear(**options):
     dense = keras.layers.Dense(2, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((3,)), dense])
-    weighted = [keras.metrics.MeanAbsoluteError("weighted")]
-    model.compile(
-        keras.optimizers.SGD(RATE), "mse", metrics=["mae"], weighted_metrics=weighted, **options
-    )
+    metrics = {
+        "metrics": ["mae", LabelSum(name="sum")],
+        "weighted_metrics": [keras.metrics.MeanAbsoluteError("weighted")],
+    }
+    model.compile(keras.optimizers.SGD(RATE), "mse", **metrics, **options)
     return model
 
 
@@ -46,6 +54,7 @@ def check(model, data, length, bad=()):
         {
             "loss": np.mean(np.mean(errors**2, 1) * weights[kept]),
             "mae": np.mean(abs(errors)),
+            "sum": y[kept].sum(),
             "weighted": np.average(np.mean(abs(errors), 1), weights=weights[kept]),
         },
         rel=1e-5,
@@ -124,7 +133,10 @@ def other_models_and_data():
     weights = np.concatenate([each.ravel() for each in normalizing.get_weights()])
     assert np.isfinite(weights).all()
 
-    if keras.backend.backend() == "jax":  # The shards' batches must then have one shape.
+    if keras.backend.backend() == "torch":  # One process predicts by itself.
+        alone = data(range(3), shard=(0, 1))
+        assert trainers.RANK or len(model.predict(alone, verbose=0)) == 3
+    else:  # The shards' batches must then have one shape.
         padded = data(range(7), lambda item: np.ones(item + 1, "f"), collate=tfmpload.Pad(-1))
         found = keras.Sequential([keras.layers.Identity()]).predict(padded, verbose=0)
         assert found.tolist() == (2 * np.tri(7) - 1).tolist()

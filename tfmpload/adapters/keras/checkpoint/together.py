@@ -92,7 +92,9 @@ def _own_state(saved: State, processes: Processes) -> State:
     # A further process keeps its own generators, or it would draw what another does.
     is_new = processes.index >= len(states)
     own: State = saved | {"backend_random": None} if is_new else dict(states[processes.index])
-    if len(states) != processes.count and not processes.has_global_batch:
+    if len(states) != processes.count and processes.has_global_batch:
+        own["metrics"] = saved["metrics"]
+    elif len(states) != processes.count:
         # Keras adds up the metrics of the processes, so the first takes over all that is counted.
         own["metrics"] = [
             entries[0] | {"value": sum(each["value"] for each in entries) * (not processes.index)}

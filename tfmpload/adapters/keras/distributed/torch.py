@@ -58,6 +58,9 @@ class TorchProcesses(Processes):
         statistics = _statistics(model) if has_replicas else []
         is_custom = has_replicas and type(model).train_step is not keras.Model.train_step
 
+        if self.has_global_batch:
+            internals.count_metrics_once(model)
+
         def predict(batches: list[Any]) -> Any:
             outputs = []
             for batch in batches:
