@@ -1,12 +1,13 @@
 """`batch_at` gives the bytes that were delivered, and disturbs no pass."""
 
 import itertools
+import json
 import random
 
 import numpy as np
 import pytest
 import stream_cases
-from support import as_bytes, noisy, saved, wait_until, worker_processes
+from support import as_bytes, noisy, saved, scaled, wait_until, worker_processes
 
 import tfmpload
 from tfmpload import Loader, Mix, Pack, Stream
@@ -96,10 +97,30 @@ def test_any_step_comes_again_here_and_from_a_status(make_loader, kind, seed):
         try:
             assert as_bytes([restored.batch_at(step).batch]) == delivered[step]
         except tfmpload.Error as error:
-            # A status keeps neither the params nor a sampler's orders of earlier epochs.
-            is_continued = status.get("endless") or (status.get("mix") and status["pack"])
-            assert "Restore a status" in str(error) and (step < epoch_start or is_continued)
-            assert "params" in status or status["order"] == "own"
+            # A status doesn't keep a sampler's orders of earlier epochs.
+            assert "Restore a status" in str(error) and step < epoch_start
+            assert status["order"] == "own"
+
+
+def test_params_that_a_status_cannot_tell_are_refused_and_never_left_out(make_loader):
+    def loader_of(size):
+        return make_loader(range(1, 9), scaled, batch_size=size, num_workers=0)
+
+    loader, delivered = loader_of(4), []
+    for params in ({"scale": 2, "note": "x" * 5000}, {"scale": 3}, {}, {}):
+        loader.set_params(params)
+        delivered += [batch.tolist() for batch in loader]
+    status = saved(loader)
+    assert len(json.dumps(status)) < 1000
+    (restored := loader_of(4)).set_status(status)
+    assert saved(restored) == status
+    assert [restored.batch_at(step).batch.tolist() for step in range(2, 8)] == delivered[2:]
+    (other_size := loader_of(2)).set_status(status)
+    for unknowing, step in ((restored, 1), (other_size, 5)):
+        with pytest.raises(tfmpload.Error, match="Restore a status"):
+            unknowing.batch_at(step)
+    with pytest.raises(tfmpload.StatusError, match="earlier_params"):
+        restored.set_status(status | {"earlier_params": {"step": 8, "since": [[0, 1]]}})
 
 
 def test_a_new_process_rebuilds_a_batch_from_a_status(make_loader, run_script):

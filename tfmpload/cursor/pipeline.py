@@ -12,7 +12,7 @@ from tfmpload.chunks.options import LoadOptions
 from tfmpload.chunks.prefetch import Prefetcher
 from tfmpload.cursor.cursor import Cursor
 from tfmpload.cursor.exclusions import Exclusions
-from tfmpload.cursor.history import History, Settings
+from tfmpload.cursor.history import EarlierParams, History, Settings
 from tfmpload.cursor.params import Params
 from tfmpload.cursor.passes import Bookmark, Pass
 from tfmpload.cursor.replay import Replay
@@ -56,10 +56,10 @@ class Pipeline:
         fills_rows = policy.on_error == "replace" or plan.has_only_full_batches
         fills_rows |= plan.loaded_from(plan.start)[0].leaves_blanks
         self.exclusions = Exclusions(options.source, fills_rows=fills_rows)
-        self.envelope = Envelope(
-            codec, self.params, self.exclusions, checker, options, prefetcher.hooks
-        )
         self.history, self.replay = History(), Replay()
+        self.envelope = Envelope(
+            codec, self.params, self.exclusions, self.history, checker, options, prefetcher.hooks
+        )
         self._noted: tuple[Pass, int] | None = None  # The pass and the version that it knows of.
 
         def on_move(undelivered: int) -> None:
@@ -171,10 +171,11 @@ class Pipeline:
             )
 
     def restore(self, status: Any) -> None:
+        earlier = EarlierParams.of(status)
         place = self.envelope.decode(status, self.cursor.place())
         settings = Settings(self.params.at(*place[:2]), self.prefetcher.hook_calls)
         self.cursor.seek(place)
-        self.history.restore(place.plan, place.position, settings)
+        self.history.restore(place.plan, place.position, settings, earlier)
 
     def status_at(self, place: Place, *, ids: bool = False) -> Status:
         """Raises if it would not resume."""

@@ -11,6 +11,8 @@ import numpy as np
 from tfmpload.chunks.checker import Checker
 from tfmpload.chunks.options import LoadOptions
 from tfmpload.cursor.exclusions import STATUS_KEY, Exclusions
+from tfmpload.cursor.history import STATUS_KEY as EARLIER_KEY
+from tfmpload.cursor.history import History
 from tfmpload.cursor.params import Params, as_text
 from tfmpload.cursor.status.fields import MOST_REPLAYED_EPOCHS, Place, Status, count_in, damaged
 from tfmpload.errors import StatusError
@@ -45,13 +47,14 @@ class Envelope:
         codec: Codec,
         params: Params,
         exclusions: Exclusions,
+        history: History,
         checker: Checker,
         options: LoadOptions,
         hooks: EpochHooks | None,
     ) -> None:
         self._reached = _digests(options)  # Now, before a pass changes anything.
         self._codec, self._params, self._checker, self._hooks = codec, params, checker, hooks
-        self._exclusions = exclusions
+        self._exclusions, self._history = exclusions, history
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
         status, (plan, position, _) = self._codec.encode(place, ids=ids), place
@@ -61,6 +64,8 @@ class Envelope:
             status["next_params"] = json.loads(latest)
         if self._hooks is not None and self._hooks.calls is not None:
             status["hook_calls"] = self._hooks.calls
+        elif earlier := self._history.encode(plan, position, current):
+            status[EARLIER_KEY] = earlier
         if self._exclusions.current is not None:
             status[STATUS_KEY] = self._exclusions.encode(plan.global_step(position))
         if self._reached:
