@@ -6,6 +6,7 @@ begin in the middle of an epoch. The data is not told what Keras does with its b
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import re
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters, epoch_iterator
 from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
@@ -421,6 +423,12 @@ def _metrics_result(original: Callable[[Any], Any], model: Any) -> Any:
     if is_global and model in _counted_once:
         return super(sys.modules[_TORCH_TRAINER].Trainer, model).get_metrics_result()
     return original(model)
+
+
+def losses_reduced_by(function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Meanwhile, each `Loss` reduces its values by `function(original, values, **options)`."""
+    own = functools.partial(function, loss_module.reduce_weighted_values)
+    return effects.attribute_replaced(loss_module, "reduce_weighted_values", own)
 
 
 def current_logs(model: Any, logs: Any) -> Any:

@@ -149,6 +149,40 @@ def test_so_it_is_with_make_dataset_and_other_models(launch):
     assert isinstance(one, list) and one == other
 
 
+def tagged(item):
+    tokens = np.int32([1 + item % 4] * (1 + item % 3) + [0] * 3)[:4]
+    return tokens, np.float32(np.cos([[item]] * 4)), np.full(4, 1 + item % 5, "f")
+
+
+def losses_of(reduction, batches):
+    """Those of `evaluate` and `fit` with a mask and weights, and the weights after that."""
+    embedding = keras.layers.Embedding(5, 1, "ones", mask_zero=True)
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), embedding])
+    model.compile(keras.optimizers.SGD(0.01), keras.losses.MeanSquaredError(reduction))
+    found = [model.evaluate(batches(), verbose=0)]
+    found += model.fit(batches(), verbose=0, shuffle=False).history["loss"]
+    return found + model.get_weights()[0].ravel().tolist()
+
+
+def every_reduction():
+    size = GLOBAL // trainers.COUNT
+    return [
+        value
+        for reduction in ("sum_over_batch_size", "sum", "mean_with_sample_weight")
+        for length in (9, 13)
+        for value in losses_of(
+            reduction,
+            lambda n=length: for_keras(Loader(range(n), tagged, batch_size=size, num_workers=0)),
+        )
+    ]
+
+
+@pytest.mark.parametrize("backend", [pytest.param("torch", marks=needs_torch)])
+def test_a_loss_that_is_no_mean_over_rows_is_that_of_one_device(launch):
+    [alone], (one, other) = launch(every_reduction, count=1), launch(every_reduction)
+    assert one == other == pytest.approx(alone, rel=1e-5)
+
+
 def orders():
     rank, is_torch = trainers.RANK, keras.backend.backend() == "torch"
     keras.distribution.set_distribution(keras.distribution.DataParallel())

@@ -79,18 +79,27 @@ class TorchProcesses(Processes):
                 if not any((step := next_step()).rows):
                     logs = logs or model.get_metrics_result()
                     continue
-                if step.is_even or self.has_global_batch:
+                if self.has_global_batch or self.count == 1:
                     logs = function([self._batch_of(step, batch)])
                 else:
-                    with _weighted(model, step.rows[self.shard[0]] / np.mean(step.rows)):
-                        logs = function([batch])
-                    logs = internals.current_logs(model, logs)
+                    logs = self._step_on_own_rows(model, function, step, batch)
                 self._copy(statistics, self.leaders[np.flatnonzero(step.rows)[0]])
                 if is_custom and (count := next(counter)) & (count - 1) == 0:  # Ever more rarely.
                     self._check_replicas(model)
             return logs
 
         return predict if call.name == "predict" else run
+
+    def _step_on_own_rows(
+        self, model: Any, function: Callable[..., Any], step: Step, batch: Any
+    ) -> Any:
+        share = float(step.rows[self.shard[0]] / sum(step.rows))
+        with internals.losses_reduced_by(functools.partial(_part_of_global_loss, share)):
+            if step.is_even:
+                return function([self._batch_of(step, batch)])
+            with _weighted(model, share * len(step.rows)):
+                logs = function([batch])
+        return internals.current_logs(model, logs)
 
     def _batch_of(self, step: Step, given: Any) -> Any:
         if step.whole is None or not any(step.rows):
@@ -154,6 +163,27 @@ def _statistics(model: Any) -> list[list[Any]]:
         if id(weight) not in frozen:
             found.setdefault(weight.dtype, []).append(weight.value)
     return list(found.values())
+
+
+def _part_of_global_loss(
+    share: float, reduce: Callable[..., Any], values: Any, **options: Any
+) -> Any:
+    """This process's loss, scaled so that the mean over all processes is the global batch's.
+
+    That mean goes by each one's `share` of the rows. A loss that is a mean over rows needs nothing.
+    """
+    loss, reduction = reduce(values, **options), options["reduction"]
+    if not keras.ops.ndim(values) or reduction in (None, "none"):
+        return loss
+    if reduction == "sum":
+        return loss / share if share else loss
+    weights = options["sample_weight"] if reduction == "mean_with_sample_weight" else None
+    if weights is None and options["mask"] is None:
+        return loss
+    counting = options | {"sample_weight": weights, "reduction": "sum", "dtype": "float32"}
+    divisor = reduce(torch.ones_like(values), **counting).detach().sum() * bool(share)
+    torch.distributed.all_reduce(total := divisor.clone())
+    return loss * keras.ops.divide_no_nan(divisor, total * share).to(loss.dtype)
 
 
 @contextlib.contextmanager
