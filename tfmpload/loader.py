@@ -18,6 +18,7 @@ from tfmpload.errors import SampleError, shown
 from tfmpload.plans.sampler import OwnOrder, Sampler
 from tfmpload.plans.streams.mix import Mix
 from tfmpload.plans.streams.stream import Stream
+from tfmpload.system.locks import release_leaked
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -154,21 +155,11 @@ class Loader(checks.Settled):
 
     def get_batch(self) -> Any:
         """The next batch, on through the epochs without end."""
-        cursor = self._cursor
-        while True:
-            if (mark := self._own_mark) is None or not cursor.is_open(mark.own):
-                self._pipeline.prefetcher.executor.script_thread.follow_nobody()
-                cursor.open(Consumer(repeats=True))
-                mark = self._own_mark = Bookmark(cursor.current)
-                self._begins_epoch = True
-            if self._begins_epoch:
-                self._pipeline.begin_epoch(mark)
-            if (group := self._pipeline.read(mark)) is not None:
-                self._begins_epoch = group.ends_epoch
-                if group.ends_epoch:
-                    mark.own.epoch_end = mark.count
-                if group.shapes:
-                    return group.first()
+        try:
+            return self._next_batch()
+        except KeyboardInterrupt:
+            release_leaked()
+            raise
 
     @property
     def epoch(self) -> int:
@@ -294,6 +285,23 @@ class Loader(checks.Settled):
 
     def _remedy(self, name: str) -> str | None:
         return _REMEDIES.get(name) or super()._remedy(name)
+
+    def _next_batch(self) -> Any:
+        cursor = self._cursor
+        while True:
+            if (mark := self._own_mark) is None or not cursor.is_open(mark.own):
+                self._pipeline.prefetcher.executor.script_thread.follow_nobody()
+                cursor.open(Consumer(repeats=True))
+                mark = self._own_mark = Bookmark(cursor.current)
+                self._begins_epoch = True
+            if self._begins_epoch:
+                self._pipeline.begin_epoch(mark)
+            if (group := self._pipeline.read(mark)) is not None:
+                self._begins_epoch = group.ends_epoch
+                if group.ends_epoch:
+                    mark.own.epoch_end = mark.count
+                if group.shapes:
+                    return group.first()
 
     def _one_pass(self) -> Iterator[Any]:
         """As a method, this keeps the loader alive for as long as the iterator."""

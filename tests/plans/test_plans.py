@@ -52,6 +52,12 @@ class Lengthening(Plan):
     def next_epoch(self, position):
         return Token(position._secret[0] + 1, 0)
 
+    def towards(self, position, step, now):
+        return self, self.advance(self.start, step)
+
+    def whole_epoch(self, position, policy):
+        return self, Token(position._secret[0], 0)
+
     def stand_in(self, span, row, bad):
         return 0
 

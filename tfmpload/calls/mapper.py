@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 import time
 import weakref
 from collections import deque
@@ -19,6 +18,7 @@ from tfmpload.executor.buffer import Buffer
 from tfmpload.executor.executor import Executor
 from tfmpload.executor.forks import ProcessLock
 from tfmpload.executor.protocol import WorkerOptions
+from tfmpload.system.locks import new_lock, release_leaked
 
 _READ_AHEAD_SECONDS = 0.05  # How long slow items may hold back a result that is ready.
 
@@ -36,11 +36,17 @@ class Run:
         self._read = self._taken = 0
         self._cancelled_by: str | None = None
         self._has_buffer = True
-        self._reading = threading.RLock()
+        self._reading = new_lock()
         self._pid = os.getpid()
 
     def results(self, *, raises: bool) -> Iterator[Any]:
-        while (outcome := self._take()) is not None:
+        while True:
+            try:
+                if (outcome := self._take()) is None:
+                    break
+            except KeyboardInterrupt:
+                release_leaked()
+                raise
             if isinstance(outcome, SampleError) and raises:
                 self.cancel("an error")
                 try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from tfmpload.plans.exclusions import Excluded
 from tfmpload.plans.plan import Identity, Plan, Span
 from tfmpload.script.notices import logger
 from tfmpload.sources.columns import is_plain, unwrapped
+from tfmpload.system.locks import new_lock
 
 _ALL_BAD = "Every sample of the epoch is bad, so on_error='drop' leaves no batch."
 
@@ -47,7 +47,7 @@ class BadSampleLog:
         self.count = 0
         self._samples: OrderedDict[tuple[Any, ...], BadSample] = OrderedDict()
         self._bytes = 0
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     @property
     def errors(self) -> list[SampleError]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -21,6 +20,7 @@ from tfmpload.cursor.status.fields import Place
 from tfmpload.errors import StatusError
 from tfmpload.executor.failure import BadSample
 from tfmpload.plans.plan import Positions
+from tfmpload.system.locks import new_lock
 
 _MOST_EPOCHS = 1000  # No consumer lags so many epochs behind the loader's reader.
 
@@ -58,7 +58,7 @@ class Cursor:
         self.bad_samples = BadSampleLog()
         self._max_errors, self._on_move = max_errors, on_move
         self._same_each_epoch = same_each_epoch
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._numbers = itertools.count()
         self._open = weakref.WeakValueDictionary[int, Pass]()  # Those that no seek has ended.
         self.is_halted = False

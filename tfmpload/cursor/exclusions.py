@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from tfmpload.plans.exclusions import Excluded, SampleId, public_index
 from tfmpload.plans.streams.mix import Mix
 from tfmpload.plans.streams.stream import Stream
 from tfmpload.samples.items import NONE
+from tfmpload.system.locks import new_lock
 
 STATUS_KEY = "excluded"
 
@@ -32,7 +32,7 @@ class Exclusions:
         self._groups: Groups = []
         self._earlier: Excluded | None = None  # What `at` has given last.
         self._of_script: frozenset[SampleId] = frozenset()  # The others came with a status.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def add(self, indices: Any) -> bool:
         """True if some are new. If it raises, it has changed nothing."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import operator
-import threading
 from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from tfmpload.cursor.passes import Pass
 from tfmpload.cursor.status.fields import damaged
 from tfmpload.plans.plan import Position, Positions
 from tfmpload.samples.draws import NO_PARAMS
+from tfmpload.system.locks import new_lock
 
 STATUS_KEY = "earlier_params"
 
@@ -63,7 +63,7 @@ class History:
         self._landmarks: list[Landmark] = []
         self._settings = [(0, Settings())]  # Each with its first step.
         self._reader: tuple[Pass, int] | None = None  # The latest, with the step of its count 0.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     @property
     def end(self) -> int:

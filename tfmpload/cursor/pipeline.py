@@ -26,6 +26,7 @@ from tfmpload.executor.protocol import WorkerOptions
 from tfmpload.plans.plan import Position, Positions
 from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
+from tfmpload.system.locks import release_leaked
 
 
 class Stages(NamedTuple):
@@ -78,8 +79,12 @@ class Pipeline:
 
     def batches(self) -> Iterator[Any]:
         """One epoch of the current pass."""
-        if (mark := self.cursor.begin_epoch()) is not None:
-            yield from map(Group.first, self.one_epoch(mark))
+        try:
+            if (mark := self.cursor.begin_epoch()) is not None:
+                yield from map(Group.first, self.one_epoch(mark))
+        except KeyboardInterrupt:
+            release_leaked()
+            raise
 
     def one_epoch(self, mark: Bookmark, most: int | None = None) -> Iterator[Group]:
         """The rest of the mark's epoch. A seek ends it. `most` is as for `read`."""

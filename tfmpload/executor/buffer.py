@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import queue
-import threading
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect_left
@@ -17,6 +16,7 @@ from tfmpload import system
 from tfmpload.errors import WorkerError
 from tfmpload.executor.failure import Failure
 from tfmpload.executor.protocol import ALL_ROWS, Slot, Task
+from tfmpload.system.locks import new_lock
 
 Allocate = Callable[[int], Slot | None]
 
@@ -145,7 +145,7 @@ class Condition:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._waiters: list[queue.SimpleQueue[None]] = []
 
     def wait_for(self, predicate: Callable[[], object]) -> None:

@@ -10,6 +10,7 @@ import weakref
 from typing import Protocol
 
 from tfmpload.system import effects
+from tfmpload.system.locks import new_lock
 
 
 class Inheritance(Protocol):
@@ -21,16 +22,16 @@ class ProcessLock:
     """Gives each process its own lock. An inherited one may be held by a thread that is gone."""
 
     def __init__(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._pid, self._lock = os.getpid(), new_lock()
 
     def __call__(self) -> threading.RLock:
         if self._pid != os.getpid():
-            self._lock = threading.RLock()
+            self._lock = new_lock()
             self._pid = os.getpid()
         return self._lock
 
 
-lock = threading.RLock()  # No fork happens while this is held.
+lock = new_lock()  # No fork happens while this is held.
 inheritances: weakref.WeakSet[Inheritance] = weakref.WeakSet()
 
 _count = 0
@@ -79,7 +80,7 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     global lock
-    lock = threading.RLock()
+    lock = new_lock()
     _childs_end.clear()
     while _pipes:
         os.close(_pipes.popitem()[1])

@@ -20,6 +20,7 @@ from tfmpload.samples.hashing import derive_key
 from tfmpload.samples.items import DRAW, EPOCH, OWN_EPOCH, SOURCE, index_of
 from tfmpload.samples.twister import fill_state, global_twister, saved_numpy
 from tfmpload.system import effects
+from tfmpload.system.locks import new_lock
 
 NO_PARAMS = "{}"
 
@@ -308,7 +309,7 @@ def saved_globals() -> Callable[[], None]:
     return restore
 
 
-_borrowing = threading.RLock()
+_borrowing = new_lock()
 
 
 def with_generators_restored(function: Callable[..., Any], *arguments: Any) -> None:

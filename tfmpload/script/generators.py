@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import hashlib
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from tfmpload.script import files, kinds, turns, unseeded
 from tfmpload.script.kinds import Kind, Kinds
 from tfmpload.script.notices import Notices
 from tfmpload.script.walk import LONG, MOST_VISITS, Reach
+from tfmpload.system.locks import new_lock
 
 MOST_LOOKS = 4  # The most times that a sample is reloaded after creating a new generator.
 
@@ -66,7 +66,7 @@ class Generators:
         self._unseeded_places: set[object] = set()  # See `note_unseeded`.
         self._has_missed = False
         self._notices = Notices()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._search()
         self._has_missed, self.modules_seen = False, -1  # The first call may create more.
 

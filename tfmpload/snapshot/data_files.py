@@ -24,6 +24,7 @@ from tfmpload.script.walk import Reach
 from tfmpload.snapshot import reporting
 from tfmpload.sources import inputs
 from tfmpload.sources.columns import Wrapper, columns_of
+from tfmpload.system.locks import new_lock
 
 T = TypeVar("T")
 
@@ -177,7 +178,7 @@ class FileWatch:
         self._forgotten_until = 0.0
         self._first_new_task = 0
         self._late: list[tuple[str, int]] = []  # From older tasks, since the pass has begun.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def add(self, report: bytes) -> None:
         task, stamps = marshal.loads(report[len(MARK) :])

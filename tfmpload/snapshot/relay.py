@@ -16,6 +16,7 @@ from typing import Any
 from tfmpload.script.notices import Notices
 from tfmpload.snapshot import data_files
 from tfmpload.snapshot.reporting import Dropped, Imported, Logged, Probed, Warned
+from tfmpload.system.locks import new_lock
 
 _MOST_BYTES = 16 << 20
 _MOST_REMEMBERED = 10_000
@@ -41,7 +42,7 @@ class Relay:
         self._reports: deque[bytes] = deque()
         self._nbytes = 0
         self._has_dropped = False
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._thread: threading.Thread | None = None
         self._shown: dict[Any, Any] = {}  # `warnings` notes here what it need not show again.
         self._digests: dict[int, bytes] = {}  # Of each probe.

@@ -12,15 +12,16 @@ import functools
 import gc
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from tfmpload.system.locks import new_lock
 
 _exit_steps: list[Callable[[], None]] = []
 _wrapped: dict[tuple[Any, str], object] = {}
 _originals: dict[tuple[Any, str], object] = {}  # Of what is wrapped only for now.
 _calls: set[object] = set()  # Of `with_temporary_wraps`, on any thread.
-_wrapping = threading.RLock()
+_wrapping = new_lock()
 
 
 def at_exit(step: Callable[[], None]) -> None:

@@ -157,6 +157,8 @@ class HiddenLibraries:
                 warnings.filterwarnings(action, patterns[0], kind, patterns[1], line, is_last)
             for report in reports:
                 reporting.send(pickle.loads(report))
+        # A real import tells audit hooks of each module, and so of a package that is nearly whole.
+        sys.audit("import", name, None, sys.path, sys.meta_path, sys.path_hooks)
         return module
 
     def _import(self, name: str) -> None:
