@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-windows lint benchmark
+.PHONY: demo test test-quick test-windows lint benchmark
 
 demo: $(INSTALLED)-examples
 	$(RUN) examples/digits.py
@@ -16,6 +16,14 @@ demo: $(INSTALLED)-examples
 # Without torch, a large download, the few tests that use it are skipped. CI runs them all.
 test: $(INSTALLED)-test $(if $(CI),$(INSTALLED)-torch)
 	$(RUN) -m pytest --numprocesses 2 --dist worksteal
+
+# These import TensorFlow or Ray as they are collected.
+HEAVY := adapters project executor/test_ray.py \
+	batchers/test_pad.py plans/test_steering.py samples/test_composites.py \
+	sources/test_folders.py sources/test_pydataset.py
+
+test-quick: $(INSTALLED)-test
+	$(RUN) -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(HEAVY:%=--ignore tests/%)
 
 # Needs wine and micromamba. WINE_TESTS=quick is the part that CI runs.
 WINE_TESTS ?= all

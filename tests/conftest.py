@@ -22,6 +22,12 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As in a shell's backgro
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"make_dataset", "run_forked"} & {*item.fixturenames}:  # They import TensorFlow.
+            item.add_marker(pytest.mark.slow)
+
+
 def as_file(script, folder):
     if isinstance(script, Path):
         return script

@@ -104,6 +104,7 @@ def history(data, loader, seed, kills):
     return seen, statuses, [(error.epoch, error.index) for error in loader.errors]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Epoch .* keeps being left")
 @pytest.mark.parametrize("through", ["loader", "dataset"])
 @pytest.mark.parametrize("kind", KINDS)

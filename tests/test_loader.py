@@ -34,6 +34,7 @@ def test_drop_remainder_leaves_out_the_short_batch(make_loader):
     assert [len(batch) for batch in epochs(loader, 2)] == [4] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way",
     [
@@ -53,6 +54,7 @@ def test_stream_is_the_same_for_any_workers_and_capacity(make_loader, way):
     assert all(stream == streams[0] for stream in streams)
 
 
+@pytest.mark.slow
 def test_no_two_samples_share_their_draws_and_epochs_differ(make_loader):
     def load(item):
         return item, np.array(every_generator(item)[1:])
@@ -227,6 +229,7 @@ def test_workers_share_the_rows_of_the_first_batch(make_loader, log):
     assert len(set(make_loader(range(8), load, batch_size=8, capacity=1).get_batch())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collate", [None, np.stack])
 def test_kept_batches_are_never_overwritten(make_loader, collate):
     def load(item):

@@ -82,6 +82,7 @@ def printed(error):
     return "".join(traceback.format_exception(error)) + repr(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 @pytest.mark.parametrize(
     ("item", "load"),

@@ -187,6 +187,7 @@ def test_a_new_map_cancels_the_pending_one(make_pool, workers):
     assert list(pool.map(["z"])) == ["z"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["map", "close"])
 def test_another_thread_can_end_a_map_that_hangs(make_pool, log, ending):
     pool = make_pool(lambda item: item or log.add("hanging") or hang(), 1)

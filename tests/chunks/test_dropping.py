@@ -55,6 +55,7 @@ def items(batches):
     return [np.ravel(batch).tolist() for batch in batches]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", range(6))
 def test_the_other_batches_come_in_each_epoch_and_after_any_resume(make_loader, way, seed):
@@ -81,6 +82,7 @@ def test_workers_and_a_dataset_give_the_same(make_loader, make_dataset, way):
     assert (dataset.loader.epoch, len(dataset.loader.errors)) == (3, 3 * len(bad))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["rows", "stream", "steered"])
 def test_a_dataset_is_made_where_only_bad_samples_are_left_of_the_epoch(make_loader, way):
     options = arguments(way, 3, bad := set(), 1) | {"num_workers": 0}

@@ -9,6 +9,7 @@ import pytest
 import tfmpload
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("collate", [None, np.stack])
 @pytest.mark.parametrize("kind", [ValueError, StopIteration, SystemExit])

@@ -51,6 +51,7 @@ def with_state(kind):
     }[kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["quick cursor", "slow cursor", "threads", "iterator", "list", "closure", "collate"]
 )

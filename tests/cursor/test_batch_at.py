@@ -75,6 +75,7 @@ def run(loader, draw, steps, *, sets_params):
     return delivered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sized", *stream_cases.KINDS])
 @pytest.mark.parametrize("seed", range(7))
 def test_any_step_comes_again_here_and_from_a_status(make_loader, kind, seed):

@@ -102,6 +102,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["loader", "fit"])
 def test_ctrl_c_gets_through_a_hang_and_the_data_works_again(start, tmp_path, way):
     process, _ = start(
@@ -122,6 +123,7 @@ def test_ctrl_c_gets_through_a_hang_and_the_data_works_again(start, tmp_path, wa
     assert "KeyboardInterrupt" not in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "end"),
     [
@@ -176,6 +178,7 @@ def test_a_dropped_loader_stops_its_workers_at_once():
     assert not [process for process in started if process.is_running()]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_dropping_datasets_without_close_gives_everything_back(run_script):
     result = run_script("""
@@ -214,6 +217,7 @@ def test_dropping_datasets_without_close_gives_everything_back(run_script):
     assert after[4] - before[4] < 40  # One fold's batches are 16 MB and more.
 
 
+@pytest.mark.slow
 def test_memory_goes_back_to_the_system_when_kept_batches_are_dropped(make_loader):
     gc.collect()
     before = shared_bytes()
@@ -295,6 +299,7 @@ def test_close_frees_a_reader_on_another_thread(make_loader, log):
     assert not worker_processes()
 
 
+@pytest.mark.slow
 def test_collecting_an_abandoned_iterator_while_it_prefetches_is_no_deadlock(run_script):
     result = run_script("""
         import gc, threading, weakref

@@ -85,6 +85,7 @@ def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "tfmpload"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [sigkill, segfault, os_exit])
 def test_stream_is_unchanged_when_a_worker_dies(read, clean, caplog, tmp_path, fault):
     load = with_fault(fault, lambda: first_time(tmp_path / "once"))
@@ -110,6 +111,7 @@ def test_stream_is_unchanged_when_a_worker_dies_in_the_middle_of_a_write(read, c
     assert (tmp_path / "once").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"), [(sigkill, "SIGKILL"), (segfault, "SIGSEGV"), (os_exit, "exit code 3")]
 )
@@ -120,6 +122,7 @@ def test_a_sample_that_always_kills_its_worker_is_named(read, fault, cause):
     assert ("in segfault" in text) == (fault is segfault)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -154,6 +157,7 @@ def test_a_worker_that_always_dies_after_a_while_blames_no_sample(make_loader):
     assert np.concatenate(list(loader)).tolist() == list(range(40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hang", [hang_sleeping, hang_holding_the_gil])
 def test_a_hanging_sample_gets_one_retry_and_then_a_timeout_with_its_stack(read, log, hang):
     load = with_fault(hang, lambda: not log.add(os.getpid()))
@@ -179,6 +183,7 @@ def test_a_thread_that_holds_the_gil_is_told_from_those_that_it_blocks(make_load
     assert [type(error) for error in loader.errors] == [tfmpload.SampleTimeout]
 
 
+@pytest.mark.slow
 def test_without_a_timeout_a_hang_is_reported_once(read, clean, caplog, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "WARN_AFTER_SECONDS", 1.0)
 
@@ -265,6 +270,7 @@ def test_retries_run_out_and_their_pauses_dont_count_as_a_timeout(make_loader, l
     assert log.lines()[:5] == log.lines()[:1] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["replace", "drop"])
 def test_a_bad_sample_is_logged_and_the_run_goes_on(read, tmp_path, policy):
     handler = logging.FileHandler(tmp_path / "errors.log")
@@ -292,6 +298,7 @@ def often_bad(item):
     return np.random.rand(4 if item % 13 == 5 else 3), item
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["replace", "drop"])
 @pytest.mark.parametrize("collate", [None, lambda samples: np.array([s[0][0] for s in samples])])
 def test_bad_samples_give_one_stream_for_any_workers_and_across_a_resume(
@@ -349,6 +356,7 @@ def test_a_failed_import_is_a_worker_error(read):
     assert "No module named 'module_that_is_not_there'" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [(lambda: 1 / 0, "ZeroDivisionError"), (segfault, "SIGSEGV"), (sigkill, "SIGKILL")],
@@ -375,6 +383,7 @@ def test_an_exception_that_cant_be_pickled_still_arrives(read):
     assert "in raise_it" in text
 
 
+@pytest.mark.slow
 def test_a_leaking_worker_is_replaced(read, clean, caplog, monkeypatch, log):
     monkeypatch.setattr(resources, "growth_limit", lambda memory, workers: 40 << 20)
     leak = []
@@ -426,6 +435,7 @@ def test_a_batch_that_cant_fit_in_memory_is_an_error(make_loader, options):
         loader.get_batch()
 
 
+@pytest.mark.slow
 def test_thousands_of_kept_batches_need_few_descriptors(make_loader):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))

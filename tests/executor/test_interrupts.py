@@ -50,6 +50,7 @@ def on_another_thread(function):
     return results[0]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("collate", [None, np.stack])
 @pytest.mark.parametrize("num_workers", [0, 1])
@@ -70,6 +71,7 @@ def test_reading_goes_on_after_ctrl_c_at_any_point(make_loader, num_workers, col
             break
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_loader_closes_after_ctrl_c_while_it_starts(make_loader):
     def start_and_close(step):
@@ -86,6 +88,7 @@ def test_a_loader_closes_after_ctrl_c_while_it_starts(make_loader):
         start_and_close(step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_workers", "signals"), [(0, 500), (1, 15)])
 def test_reading_goes_on_after_real_signals(run_script, num_workers, signals):
     result = run_script(f"""
@@ -115,6 +118,7 @@ def test_reading_goes_on_after_real_signals(run_script, num_workers, signals):
     assert result.stdout == "done\n"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("num_workers", [0, 1])
 @pytest.mark.parametrize("place", ["load", "collate"])
@@ -148,6 +152,7 @@ def test_a_child_forked_in_a_pools_function_gives_no_result():
         assert list(pool.map(range(5))) == list(range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["close", "kill"])
 @pytest.mark.parametrize("library", ["multiprocessing", "joblib"])
 def test_a_pool_that_load_has_made_leaves_nothing_in_dev_shm(run_script, log, library, ending):

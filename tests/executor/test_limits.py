@@ -22,6 +22,7 @@ RESTRICTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restriction", RESTRICTIONS)
 def test_workers_work_in_a_restricted_job(run_script, restriction):
     run_script(f"""
@@ -140,6 +141,7 @@ def test_errors_lists_each_bad_sample_once_also_after_a_seek(make_loader):
     assert loader.stats()["bad_samples"] == 2
 
 
+@pytest.mark.slow
 def test_errors_keeps_the_latest_ten_thousand_and_stats_counts_all(make_loader, caplog):
     caplog.set_level(logging.ERROR, "tfmpload")
     options = {"batch_size": 2, "on_error": "drop", "max_errors": 10**6, "num_workers": 0}
@@ -150,6 +152,7 @@ def test_errors_keeps_the_latest_ten_thousand_and_stats_counts_all(make_loader, 
     assert loader.stats()["bad_samples"] == loader.get_status()["bad_samples"] == 10_100
 
 
+@pytest.mark.slow
 def test_many_loaders_share_one_budget_and_all_go_on(make_loader):
     def load(item):
         return np.full(1 << 20, item % 256, np.uint8)

@@ -100,6 +100,7 @@ def test_batches_before_a_slow_sample_dont_wait_for_it(make_loader, tmp_path):
     assert loader.get_batch().tolist() == [42, 43]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collate", [None, np.array, tfmpload.Pad()], ids=["rows", "array", "pad"])
 def test_a_sample_that_hangs_with_the_gil_holds_back_no_earlier_batch(make_loader, collate):
     def load(item):
@@ -181,6 +182,7 @@ def test_many_tiny_batches_change_neither_stream_nor_status(make_loader):
             loader.set_status(loader.get_status())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["raise", "replace", "drop"])
 @pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: "misfit", segfault])
 def test_a_bad_sample_among_many_tiny_batches_is_treated_like_any_other(make_loader, policy, fault):
@@ -199,6 +201,7 @@ def test_a_bad_sample_among_many_tiny_batches_is_treated_like_any_other(make_loa
     assert read(fault) == read(lambda: 1 / 0, num_workers=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [1, 2])
 def test_good_samples_outvote_a_long_stretch_of_misfits_with_any_workers(make_loader, num_workers):
     def load(item):
@@ -313,6 +316,7 @@ def settled_capacity(loader):
     return loader.stats()["capacity"]
 
 
+@pytest.mark.slow
 def test_the_default_capacity_grows_for_quick_batches_but_not_for_slow_or_large_ones(make_loader):
     def capacity(seconds, nbytes):
         def load(item):

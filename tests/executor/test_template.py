@@ -154,6 +154,7 @@ def test_a_slow_import_is_reported_with_its_place_and_close_ends_it(
     assert not psutil.pid_exists(template)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_template_is_replaced_and_its_workers_go_on(make_loader, tmp_path, caplog, blow):
     def load(item):
@@ -181,6 +182,7 @@ def test_a_template_that_is_killed_as_it_imports_is_replaced(make_loader, librar
     assert {psutil.Process(pid).ppid() for pid in pids_of(loader, 2)} == {library.imports()[1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["1", "0"], ids=["forked", "fresh"])
 @pytest.mark.parametrize(("fault", "cause"), [(segfault, "SIGSEGV"), (os_exit, "exit code 3")])
 def test_the_cause_of_a_death_is_told_both_ways(make_loader, monkeypatch, setting, fault, cause):
@@ -189,6 +191,7 @@ def test_the_cause_of_a_death_is_told_both_ways(make_loader, monkeypatch, settin
         make_loader([0], lambda _: fault(), batch_size=1, num_workers=1).get_batch()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -217,6 +220,7 @@ def test_a_failing_import_is_raised_where_the_code_makes_it(make_loader, library
         make_loader(range(9), pid_with_library, batch_size=1, num_workers=1).get_batch()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "value"),
     [
@@ -278,6 +282,7 @@ def test_the_scripts_settings_outlast_those_of_a_module(both_ways, library):
     assert both_ways(script, mine=mine) == ([[2, 2]] * 4, True)
 
 
+@pytest.mark.slow
 def test_a_function_that_the_script_has_put_into_numpy_reaches_a_librarys_import(
     both_ways, library
 ):
@@ -360,6 +365,7 @@ def surroundings(item):
     return str([mask, limit, os.getcwd(), os.getenv("MODE"), os.fstat(1).st_ino, sys.path[0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["umask", "limit", "folder", "variable", "stdout", "path"])
 def test_workers_inherit_what_the_script_has_when_they_start(
     make_loader, monkeypatch, tmp_path, request, change

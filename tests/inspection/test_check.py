@@ -61,6 +61,7 @@ def photos(tmp_path):
     return [tfmpload.class_folders(tmp_path / name)[:2] for name in ("train", "valid")]
 
 
+@pytest.mark.slow
 def test_every_fault_in_a_folder_of_photos_is_found_in_one_pass(make_loader, photos):
     (paths, _), (valid_paths, _) = photos
     train = make_loader(photos[0], augmented, batch_size=2, drop_remainder=True, timeout=3)
@@ -207,6 +208,7 @@ def test_an_endless_mix_needs_a_limit_and_names_its_samples_for_exclude(make_loa
         check(range(3))
 
 
+@pytest.mark.slow
 def test_it_keeps_under_100_bytes_for_each_sample(make_loader):
     def peak(samples):
         loader = make_loader(range(samples), batch_size=250, num_workers=1, capacity=2)

@@ -57,6 +57,7 @@ def is_whole(cached):
     return all((cached[index] == index).all() for index in range(len(cached)))
 
 
+@pytest.mark.slow
 def test_a_hit_or_a_miss_changes_no_byte_and_the_augmentation_stays_fresh(make_loader, log):
     def epochs(num_workers, **options):
         cached = Cached(range(40), decoder(log), **options)

@@ -74,6 +74,7 @@ def preload_here(*arguments, **options):
     return tfmpload.preload(*arguments, num_workers=0, **options)
 
 
+@pytest.mark.slow
 def test_items_are_what_load_returned(path):
     before = worker_processes()
     samples = tfmpload.preload(range(5), everything, path=path, num_workers=2)
@@ -108,6 +109,7 @@ def test_array_likes_become_arrays():
     assert exactly(sample) == exactly((np.array(image), half))
 
 
+@pytest.mark.slow
 def test_a_loader_gives_the_same_batches_as_on_the_source(make_loader, path):
     class Local(NamedTuple):
         name: str

@@ -118,6 +118,7 @@ ONE_FILE = {
 }
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("kind", ONE_FILE)
 def test_a_change_to_one_file_is_followed_and_cached_loads_only_that_item(run, kind):
@@ -133,6 +134,7 @@ def test_a_change_to_one_file_is_followed_and_cached_loads_only_that_item(run, k
     assert run is preload_run or len(os.listdir("cache")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 4])
 def test_workers_note_each_items_own_files(threads):
     load, items = ONE_FILE["opened"]()[1], list(range(COUNT))
@@ -177,6 +179,7 @@ class Listed:
         return read_natively(self.rows["path"][index])
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("holder", ["source", "load"])
@@ -329,6 +332,7 @@ def test_it_is_followed_beside_a_value_that_differs_each_time(monkeypatch):
     assert [item["size"] for item in items("2")] == list(range(2, COUNT + 2))
 
 
+@pytest.mark.slow
 def test_workers_find_such_a_change_and_go_on_in_one_file(monkeypatch, caplog):
     for size in (1, 2):
         monkeypatch.setenv("TEST_SIZE", str(size))
@@ -418,6 +422,7 @@ def test_a_layers_configuration_counts_and_its_name_does_not(run_forked):
     assert run_forked(script).stdout == "[(7, 1), (7, 1), (6, 2)]\n"
 
 
+@pytest.mark.slow
 def test_a_fixed_compose_is_reused_in_each_run(run_script, monkeypatch):
     pytest.importorskip("albumentations")
     script = """

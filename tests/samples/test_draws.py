@@ -43,6 +43,7 @@ def test_draws_are_the_same_if_numpy_lays_out_its_state_otherwise(make_loader, m
         twister.global_twister.cache_clear()
 
 
+@pytest.mark.slow
 def test_draws_are_even_and_unrelated_between_samples_also_past_the_first_state(make_loader):
     def load(item):
         return np.random.randint(2**32, size=1500, dtype=np.uint32)

@@ -109,6 +109,7 @@ def test_shapes_may_change_between_the_batches_of_a_bare_loader(make_loader, col
     assert np.concatenate([batch[:, -1, -1] for batch in batches]).tolist() == list(range(60))
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("odd", [0, 9])
 @pytest.mark.parametrize(
@@ -174,6 +175,7 @@ def test_a_dtype_may_not_change_between_batches(make_loader):
         list(make_loader(range(8), load, batch_size=2, load_batches=True))
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize(
     ("item", "part"),

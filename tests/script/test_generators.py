@@ -42,6 +42,7 @@ def assert_exact(make_load, workers=(0, 1, 3), count=COUNT, source=None):
     assert not set(rows(resumed)) & set(first)  # The next epoch draws afresh.
 
 
+@pytest.mark.slow
 def test_each_kind_of_numpy_and_python(caplog):
     def make_load():
         modern, legacy, python = np.random.default_rng(), np.random.RandomState(), random.Random()
@@ -60,6 +61,7 @@ def test_each_kind_of_numpy_and_python(caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_wherever_a_generator_sits():
     def make_load():
         class Slotted:
@@ -89,6 +91,7 @@ def test_wherever_a_generator_sits():
     assert_exact(make_load)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 5])
 def test_a_generator_that_is_made_at_first_use(seed):
     def make_load():
@@ -124,6 +127,7 @@ def test_an_unseeded_generator_that_a_rare_sample_makes_and_keeps():
     assert_exact(make_load)
 
 
+@pytest.mark.slow
 def test_generators_that_are_made_without_a_seed_for_each_sample():
     def load(item):
         first, second = np.random.default_rng().random(), np.random.default_rng().random()
@@ -262,6 +266,7 @@ def test_a_torch_generator():
     assert_exact(make_load, workers=(0, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The workers import TensorFlow")
 def test_the_seeds_of_tensorflow_and_keras():
     import keras
@@ -282,6 +287,7 @@ def test_the_seeds_of_tensorflow_and_keras():
     assert len(np.unique(batch)) == batch.size
 
 
+@pytest.mark.slow
 def test_code_that_seeds_tensorflow_draws_what_it_always_did_and_a_traced_op_is_warned_of(
     run_script,
 ):
@@ -317,6 +323,7 @@ def test_a_pool_and_preload_seed_held_generators_too():
     assert results(2) == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [300, 3000])
 @pytest.mark.parametrize("place", ["list", "records"])
 def test_thousands_of_generators(caplog, count, place):
@@ -347,6 +354,7 @@ def test_too_many_generators_are_refused(make_loader):
         make_loader([0], lambda i: held[i].random_raw(), batch_size=1, num_workers=0).get_batch()
 
 
+@pytest.mark.slow
 def test_numbas_generators():
     import numba
 

@@ -19,6 +19,7 @@ def values(loader):
     return np.concatenate(list(loader)).tolist()
 
 
+@pytest.mark.slow
 def test_each_kind_of_change_in_the_script_and_its_modules(run_script, tmp_path):
     module = """
         import sqlite3
@@ -130,6 +131,7 @@ DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A value is being set on a copy")
 @pytest.mark.parametrize("kind", DATA)
 def test_one_changed_entry_counts_and_unchanged_data_is_sent_once(make_loader, log, kind):
@@ -165,6 +167,7 @@ def test_a_pass_over_unchanged_code_keeps_its_read_ahead(make_loader, log):
     assert "3 0" in log.lines() and len(set(log.lines())) == len(log.lines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("kind", ["stream", "mix", "pack"])
 def test_a_change_reaches_the_next_pass_of_a_stream(make_loader, kind, num_workers):
@@ -203,6 +206,7 @@ def test_get_batch_takes_up_a_change_at_an_epochs_end(make_loader):
         assert [loader.get_batch().tolist() for _ in range(2)] == [scale * 2] * 2
 
 
+@pytest.mark.slow
 def test_a_small_change_in_large_data_is_never_missed(make_loader):
     data = np.zeros(1 << 26)
     loader = make_loader(range(40), lambda item: data[1], batch_size=1, num_workers=1)

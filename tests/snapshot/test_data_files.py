@@ -60,6 +60,7 @@ def loading(kind, paths):
     }[kind]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="calls libc")
 @pytest.mark.parametrize(
     "kind", ["opened", "item", "record", "list", "frame", "stream's parts", "stream's items"]

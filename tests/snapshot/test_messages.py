@@ -133,6 +133,7 @@ def test_a_warning_of_a_class_that_only_the_worker_has():
         list(tfmpload.Pool(load).map([0]))
 
 
+@pytest.mark.slow
 def test_a_flood_into_a_handler_that_hangs_neither_blocks_nor_grows(make_loader, caplog):
     released = threading.Event()
 

@@ -117,6 +117,7 @@ def test_what_cant_be_pickled_or_unpickled_stops_nothing(write, seen):
     assert seen(script)[0] == "('Client', 0, 0, 2)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("at_import", "in_script"),
     [
@@ -619,6 +620,7 @@ def test_what_the_script_adds_to_a_library_is_there_for_the_imports(write, seen)
     assert seen(script) == ("(2, 6, (1, 2, 3))", "")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="needs lazy annotations")
 def test_annotations_may_name_what_is_not_defined(write, run_script):
     text = """
@@ -725,6 +727,7 @@ def test_pillows_switches(make_loader, monkeypatch):
     assert images.shape == (1, 64, 64) and unlimited[0]
 
 
+@pytest.mark.slow
 def test_the_configuration_of_libraries(seen):
     script = """
         import csv, matplotlib, numpy as np, pandas as pd, sklearn
@@ -769,6 +772,7 @@ def test_numpys_error_state_holds_on_every_thread(make_loader, threads):
         assert set(loader.get_batch()) == {"raise"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", ["mine.load", "'mine.py:load'", "imports_it"])
 @pytest.mark.parametrize("change", ["edit", "delete"])
 def test_a_replaced_worker_runs_the_code_and_settings_of_the_first(write, run_script, load, change):
@@ -876,6 +880,7 @@ def test_workers_import_nothing_from_the_working_directory(write, tmp_path, late
     assert output.strip() == b"[1]" and not (tmp_path / "shared/imported").exists()
 
 
+@pytest.mark.slow
 def test_jax_runs_on_the_cpu_whatever_the_trainer_has_pinned(write, seen, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     monkeypatch.setenv("JAX_PLATFORM_NAME", "gpu")

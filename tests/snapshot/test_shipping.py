@@ -14,6 +14,7 @@ from support import private_megabytes, worker_processes
 import tfmpload
 
 
+@pytest.mark.slow
 def test_script_without_a_main_guard_shares_globals_between_setup_and_load(run_script):
     result = run_script("""
         import sys
@@ -105,6 +106,7 @@ def test_workers_agree_on_the_hash_of_a_string(make_loader):
     assert first == second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["source", "closure", "strided", "memmap"])
 def test_a_large_array_is_held_once_for_all_workers(make_loader, tmp_path, place):
     array = np.arange(25_000_000).reshape(5000, 5000)
@@ -121,6 +123,7 @@ def test_a_large_array_is_held_once_for_all_workers(make_loader, tmp_path, place
     assert max(map(private_megabytes, worker_processes())) < 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["windows", "reversed", "broadcast", "memmap"])
 def test_a_view_that_overlaps_itself_is_shared_as_its_base(make_loader, tmp_path, kind):
     series = np.arange(400_000, dtype=np.float32).reshape(-1, 4)
@@ -144,6 +147,7 @@ def test_a_view_that_overlaps_itself_is_shared_as_its_base(make_loader, tmp_path
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "item",
     [

@@ -57,6 +57,7 @@ def test_fit_and_a_prefetch_read_with_the_values_of_their_caller(
     assert [batch[0].numpy().tolist() for batch in dataset.prefetch(1)] == [[3, 3, 1, 13]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_threads_options_may_change_between_passes(settings, make_loader, log, threads):
     options = {"num_workers": 1, "threads_per_worker": threads, "setup": lambda: log.add(0)}

@@ -59,6 +59,7 @@ def many_short_lists():
     return range(150 * 5000), lambda n: repr(parts[n // 5000][n % 5000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -104,6 +105,7 @@ def test_shared_lists_and_dicts_act_as_the_real_ones(make_loader):
     assert make_loader(source, load, batch_size=1, num_workers=1).get_batch()[0] == load(0)
 
 
+@pytest.mark.slow
 def test_records_that_cant_be_packed_one_by_one_travel_whole(make_loader):
     class Node:
         def __init__(self, number, nodes):

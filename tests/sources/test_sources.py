@@ -255,6 +255,7 @@ def test_a_traceback_shows_the_file_and_line_of_a_lambda(make_loader):
     assert "lambda i: 1 // i" in caught.value.traceback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hdf5", "memmap", "read-only memmap", "large memmap"])
 def test_a_row_that_is_rewritten_between_passes_reaches_the_next(make_loader, tmp_path, log, kind):
     def load(row):

@@ -27,6 +27,7 @@ def no_shared_figure(request, monkeypatch):
     monkeypatch.setattr(resources, "growth_limit", lambda memory, workers: 40 << 20)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_shared_figure")
 def test_slots_are_no_growth_and_a_leak_still_is(make_loader):
     def restarts(load):

@@ -50,6 +50,7 @@ def test_a_workers_memory_is_its_own_and_not_the_batches(make_loader):
     assert 100 << 20 < loader.stats()["workers"][0]["memory"] < len(kept) * 10 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hang", [hang_sleeping, hang_holding_the_gil])
 def test_a_timeout_names_the_sample(make_loader, hang):
     options = {"batch_size": 2, "num_workers": 1, "timeout": 0.5}

@@ -17,6 +17,7 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "tfmpload")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_batches_and_statuses_never_change(kind):
     """A status may gain keys."""
@@ -33,6 +34,7 @@ def test_batches_and_statuses_never_change(kind):
     assert (other_batches, other_statuses) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_status_gives_the_batches_that_it_always_did(kind):
     others = [
@@ -44,6 +46,7 @@ def test_a_stored_status_gives_the_batches_that_it_always_did(kind):
     assert others == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_workers_give_the_same_batches(kind):
     for seed, stored in enumerate(GOLDEN[kind][:2]):

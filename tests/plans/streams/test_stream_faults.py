@@ -136,6 +136,7 @@ def test_killing_workers_at_random_changes_no_byte(make_loader):
     assert as_bytes(got) == as_bytes(made(0)) and loader.stats()["restarts"] >= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stream",
     [
@@ -160,6 +161,7 @@ def read_large(part):
     return (np.full(1 << 19, 100 * part + number) for number in range(100))
 
 
+@pytest.mark.slow
 @needs_posix
 def test_items_of_several_mb_stay_in_shared_memory_and_within_the_windows_bound(make_loader):
     loader = make_loader(

@@ -93,6 +93,7 @@ def hugging_face(tmp_path, monkeypatch):
     return datasets.load_dataset("json", data_files=list(map(str, files)), **options)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_stream_is_read_by_shard_and_seeks(check, hugging_face):
     stream = hugging_face.map(lambda row: {"id": -row["id"]}).filter(lambda row: row["id"] % 9)
     status = check(stream, id_of, [-n for n in range(9600) if n % 9])
@@ -151,6 +152,7 @@ def flaky_server(files):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_parts_behind_urls_outlast_a_dropped_connection(check):
     def read(url):
         with fsspec.open(url, "rt", encoding="utf-8", block_size=0) as lines:

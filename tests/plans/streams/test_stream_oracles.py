@@ -152,6 +152,7 @@ CASES = [(kind, seed) for kind in KINDS for seed in range(24 if kind is random_h
 CASES += [pytest.param(random_torch_dataset, seed, marks=needs_torch) for seed in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind, seed", CASES)
 def test_a_random_pipeline_gives_its_own_epochs_from_any_batch_on(tmp_path, caplog, kind, seed):
     def source():
@@ -174,6 +175,7 @@ def test_a_random_pipeline_gives_its_own_epochs_from_any_batch_on(tmp_path, capl
     assert not [each for each in caplog.records if each.name == "tfmpload"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_workers_give_those_epochs_too(make_loader, tmp_path, kind):
     plain, own, other = (kind(random.Random(1), tmp_path) for _ in range(3))
@@ -193,6 +195,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("shuffle_seed", [42, None])
 def test_no_row_of_a_hugging_face_split_crosses_over(make_loader, way, shuffle_seed):

@@ -15,6 +15,7 @@ def hosts_of(source, count, load=None, **options):
     return [Loader(source, load, shard=(index, count), **options) for index in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_an_endless_stream_resumes_on_any_number_of_hosts(seed):
     draw = random.Random(seed)

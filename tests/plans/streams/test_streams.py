@@ -39,6 +39,7 @@ def items_of(batches):
     return [item for batch in batches for item in batch.tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_bytes_are_the_same_for_any_number_of_workers(make_loader, shuffle):
     def two_epochs(num_workers):
@@ -185,6 +186,7 @@ def loaders(draw):
     return lambda num_workers: Loader(source, num_workers=num_workers, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(loaders())
 def test_a_status_after_any_batch_gives_exactly_the_rest(make):
@@ -370,6 +372,7 @@ def test_the_shards_of_a_finite_stream_take_equal_steps_and_resume_as_more():
     assert sorted(begun + items_of(itertools.chain(*rests))) == EVERY_ITEM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [(2, 4, 4, 1, 2), (2, 3, 8, 5, 2), (1, 9, 3, 7, 1)], ids=str)
 @pytest.mark.parametrize("collate", [None, Pack(9), Pack(9, split=False)])
 def test_the_hosts_of_an_endless_mix_lose_and_repeat_nothing_when_their_number_changes(
