@@ -14,7 +14,7 @@ from tfmpload.cursor.port import Port
 from tfmpload.cursor.replay import StepBatch
 from tfmpload.cursor.stats import worker_figures
 from tfmpload.cursor.status.fields import Place, Status
-from tfmpload.errors import SampleError, shown
+from tfmpload.errors import Error, SampleError, shown
 from tfmpload.plans.sampler import OwnOrder, Sampler
 from tfmpload.plans.streams.mix import Mix
 from tfmpload.plans.streams.stream import Stream
@@ -193,7 +193,7 @@ class Loader(checks.Settled):
     def skip_epoch(self) -> None:
         """Goes to the start of the next epoch."""
         plan, position, _ = self._cursor.place()
-        self._cursor.seek(Place(plan, plan.next_epoch(position)))
+        self._cursor.seek(Place(*plan.after_epoch(position)))
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         """JSON values for `load`, as `sample_info().params`, from the next epoch on.
@@ -202,6 +202,12 @@ class Loader(checks.Settled):
         """
         text, (plan, position, _) = as_text(params), (place := self._cursor.place())
         own, are_new = self._cursor.current, text != self._pipeline.params.at(plan, position)
+        if are_new and plan.is_open_ended(position) and plan.is_midway(position):
+            raise Error(
+                "New params hold from the next epoch on, and the sampler's epoch has no end in "
+                "sight. Call skip_epoch() first, or give the sampler an end: with steps_per_epoch, "
+                "fit goes on through the epochs."
+            )
         self._pipeline.params.set(text)
         if plan.is_endless and are_new and own.read:
             if own.consumer.holder is None and own.read > own.delivered:

@@ -316,7 +316,7 @@ class Cursor:
 
 
 def _next_epoch(place: Place) -> Place:
-    return Place(place.plan, place.plan.next_epoch(place.position))
+    return Place(*place.plan.after_epoch(place.position))
 
 
 def _unasked(place: Place) -> Place:

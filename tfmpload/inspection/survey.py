@@ -58,6 +58,8 @@ class Survey:
         own, position, _ = pipeline.cursor.place()
         loading, position = own.loaded_from(position)
         plan, start = loading.whole_epoch(position, policy)
+        if limit is None and plan.is_open_ended(start):
+            raise ValueError("The sampler's epoch may have no end. Pass limit=10_000 or the like.")
         self.epoch = plan.epoch_of(start)
         prefetcher = _prefetcher(pipeline, policy, digests_items=digests_items)
         self.profile = prefetcher.profile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import itertools
 import numbers
@@ -15,13 +16,15 @@ import numpy as np
 from tfmpload.checks import is_a
 from tfmpload.errors import Error, shown
 from tfmpload.executor.forks import ProcessLock
-from tfmpload.plans.steered import Drawn
-from tfmpload.samples.draws import draws_for, restoring_generators
+from tfmpload.plans.long_order import Drawn, LongOrder, joined
+from tfmpload.samples import draws
 from tfmpload.samples.hashing import Indices, derive_key, permute
 from tfmpload.script.generators import Generators
 
-_MOST_SAMPLES = 10**8  # From an iterator, which may have no end.
-_BLOCK = 1 << 16
+# An iterator may have no end. If it gives so many indices, and so many times the source's length,
+# it is read block by block.
+_LONG, _LONG_FACTOR = 1 << 20, 4
+_PIECE = 1 << 16
 _FEWEST_TO_COMPARE = 16  # A shorter order may come twice by chance.
 
 # Not the lock for loading in the caller: a sampler may wait for that, in `model.predict`.
@@ -55,6 +58,7 @@ class OwnSampler:
         self.is_fixed, self._shuffles = self.is_list and not shuffles, shuffles
         self._latest: tuple[int, int] | None = None  # An epoch, and a digest of its order.
         self._forms_batches: bool | None = None
+        self._long: dict[tuple[int, int], LongOrder] = {}  # The latest, by seed and epoch.
         self._length, self._allows_batches = 0, True
 
     def fit_to(self, length: int, *, allows_batches: bool) -> None:
@@ -87,7 +91,7 @@ class OwnSampler:
         if self._is_function or not hasattr(type(self._given), "__len__"):
             return None
         if self._forms_batches is None:
-            first = self._seeded(lambda: next(iter(copy.copy(self._given)), 0), 0, 0)
+            first = self._seeded(0, 0)(lambda: next(iter(copy.copy(self._given)), 0))
             self._forms_batches = not _is_index(first)
         length = len(self._given)
         if not self._forms_batches:
@@ -95,9 +99,24 @@ class OwnSampler:
         is_exact = not drop_remainder or getattr(self._given, "drop_last", False)
         return length if is_exact else None
 
-    def draw(self, seed: int, epoch: int) -> Drawn:
-        drawn: Drawn = self._seeded(lambda: self._drawn(epoch), seed, epoch)
-        self._forms_batches = drawn.sizes is not None
+    def draw(self, seed: int, epoch: int) -> Drawn | LongOrder:
+        """A long order is drawn only once, as an endless sampler may not be able to start over."""
+        if (seed, epoch) in self._long:
+            return self._long[seed, epoch]
+        run, pieces, count = self._run(seed, epoch), [], 0
+        for piece in run:
+            pieces.append(piece)
+            self._forms_batches, count = piece.sizes is not None, count + len(piece.ids)
+            if piece.goes_on and count > max(_LONG, _LONG_FACTOR * self._length):
+                order = LongOrder(joined(pieces), run, functools.partial(self._run, seed, epoch))
+                self._long = {(seed, epoch): order}
+                return order
+        if not count:
+            raise ValueError(
+                f"The sampler's order for epoch {epoch} is empty. To end the training, set "
+                "model.stop_training."
+            )
+        drawn = joined(pieces)
         if self._shuffles and self.is_list:
             return _shuffled(drawn, derive_key(seed, "list", epoch))
         if self._shuffles and len(np.unique(drawn.ids)) >= _FEWEST_TO_COMPARE:
@@ -110,31 +129,50 @@ class OwnSampler:
                 )
         return drawn
 
-    def _seeded(self, function: Callable[[], Any], seed: int, epoch: int) -> Any:
+    def _seeded(self, seed: int, epoch: int) -> Callable[[Callable[[], Any]], Any]:
+        """Calls functions under the epoch's draws. Each goes on where the last has left off."""
         if self.is_list:
-            return function()
-        generators, results = Generators({"sampler": self._given}, _is_not_the_models), []
+            return lambda function: function()
+        generators, paused = Generators({"sampler": self._given}, _is_not_the_models), list[Any]()
 
-        def call() -> None:
-            generators.enter(draws_for(seed, "sampler"), epoch, None, epoch)
+        def call(function: Callable[[], Any], results: list[Any]) -> None:
+            generators.enter(draws.draws_for(seed, "sampler"), epoch, None, epoch)
+            if paused:
+                own, restore = paused.pop()
+                draws.come_back(own)
+                restore()
             try:
                 results.append(function())
             except StopIteration as error:  # It would end the epoch in silence.
                 raise Error(f"The sampler raised StopIteration in epoch {epoch}.") from error
+            paused.append((draws.leave(), generators.saved()))
 
-        with _sampling():
-            restoring_generators(generators.restored_after, call)
-        return results[0]
+        def seeded(function: Callable[[], Any]) -> Any:
+            results: list[Any] = []
+            with _sampling():
+                draws.restoring_generators(generators.restored_after, call, function, results)
+            return results[0]
 
-    def _drawn(self, epoch: int) -> Drawn:
-        given, whose = self._given, f"The sampler's order for epoch {epoch}"
-        for each in _with_inner(given):  # A BatchSampler passes it not on.
+        return seeded
+
+    def _run(self, seed: int, epoch: int) -> Iterator[Drawn]:
+        """The order in pieces. The sampler's code runs only while the next one is asked for."""
+        seeded, whose = self._seeded(seed, epoch), f"The sampler's order for epoch {epoch}"
+        pieces, count = seeded(lambda: _pieces(self._order(epoch), whose)), 0
+        while (piece := seeded(lambda: next(pieces, None))) is not None:
+            self._check(piece, whose, count)
+            count += len(piece.ids)
+            yield piece
+
+    def _order(self, epoch: int) -> Any:
+        for each in _with_inner(self._given):  # A BatchSampler passes it not on.
             if hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
                 break
-        ids, sizes = _read(given(epoch) if self._is_function else given, whose)
-        if not len(ids):
-            raise ValueError(f"{whose} is empty. To end the training, set model.stop_training.")
+        return self._given(epoch) if self._is_function else self._given
+
+    def _check(self, piece: Drawn, whose: str, before: int) -> None:
+        ids, sizes = piece[:2]
         if sizes is not None and not sizes.all():
             raise ValueError(f"{whose} has an empty batch, number {sizes.argmin()}. Leave it out.")
         if sizes is not None and not self._allows_batches:
@@ -144,10 +182,9 @@ class OwnSampler:
             )
         if (outside := np.flatnonzero((ids < 0) | (ids >= self._length))).size:
             raise ValueError(
-                f"{whose} has the index {ids[outside[0]]} at place {outside[0]}, which is out of "
-                f"range: the source has {self._length} items, from 0 to {self._length - 1}."
+                f"{whose} has the index {ids[outside[0]]} at place {before + outside[0]}, which is "
+                f"out of range: the source has {self._length} items, from 0 to {self._length - 1}."
             )
-        return Drawn(ids, sizes)
 
 
 def _with_inner(sampler: Any) -> tuple[Any, Any]:
@@ -164,28 +201,31 @@ def _shuffled(drawn: Drawn, key: int) -> Drawn:
     return Drawn(np.concatenate([batches[place] for place in order]), drawn.sizes[order])
 
 
-def _read(order: Any, whose: str) -> Drawn:
+def _pieces(order: Any, whose: str) -> Iterator[Drawn]:
+    """An array or a list is one piece. Those of an iterator say that the order may go on."""
     if isinstance(order, (str, bytes, Mapping)) or not hasattr(order, "__iter__"):
         raise TypeError(f"{whose} is {shown(order)}, not a list of indices or of batches of them.")
     if hasattr(order, "__array__") and (array := np.asarray(order)).dtype != object:
         ids = _indices(array.reshape(-1) if array.ndim == 2 else array, whose)
-        return Drawn(ids, np.full(len(array), array.shape[1]) if array.ndim == 2 else None)
-    entries, blocks, sizes, count = iter(order), list[Indices](), list[int](), 0
+        return iter([Drawn(ids, np.full(len(array), array.shape[1]) if array.ndim == 2 else None)])
+    return _read(iter(order), whose, may_be_endless=not isinstance(order, (list, tuple, range)))
+
+
+def _read(entries: Iterator[Any], whose: str, *, may_be_endless: bool) -> Iterator[Drawn]:
+    forms_batches = None
     for first in entries:
-        block = [first, *itertools.islice(entries, _BLOCK)]
-        if sizes or (not blocks and not _is_index(first)):
-            batches = [_indices(batch, whose) for batch in block]
-            sizes += map(len, batches)
-            blocks.append(np.concatenate(batches))
-        else:
-            blocks.append(_indices(block, whose))
-        if (count := count + len(blocks[-1])) > _MOST_SAMPLES:
-            raise ValueError(
-                f"{whose} has over {_MOST_SAMPLES:,} indices. If it has no end, give it one, as "
-                "with itertools.islice. Otherwise return a NumPy array."
-            )
-    ids = np.concatenate(blocks) if blocks else np.empty(0, np.int64)
-    return Drawn(ids, np.array(sizes, np.int64) if sizes else None)
+        forms_batches = not _is_index(first) if forms_batches is None else forms_batches
+        if not forms_batches:
+            ids = _indices([first, *itertools.islice(entries, _PIECE)], whose)
+            yield Drawn(ids, goes_on=may_be_endless)
+            continue
+        batches, count = list[Indices](), 0
+        for batch in itertools.chain([first], entries):
+            batches.append(_indices(batch, whose))
+            if (count := count + max(len(batches[-1]), 1)) > _PIECE:
+                break
+        sizes = np.array(list(map(len, batches)), np.int64)
+        yield Drawn(np.concatenate(batches), sizes, goes_on=may_be_endless)
 
 
 def _indices(values: Any, whose: str) -> Indices:

@@ -83,6 +83,14 @@ class Positions(ABC):
         `position` is a place of the same run, which has delivered the steps before `now`.
         """
 
+    def after_epoch(self, position: Position) -> tuple[Positions, Position]:
+        """The start of the next epoch, for a loader that leaves the rest of this one."""
+        return self, self.next_epoch(position)
+
+    def is_open_ended(self, position: Position) -> bool:
+        """Whether its epoch has turned out to be so long that it may have no end."""
+        return False
+
     def lasting(self, position: Position) -> Position | None:
         """The same place, in a form that is cheap to keep. None if its plan is not."""
         return position

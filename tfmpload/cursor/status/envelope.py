@@ -15,6 +15,7 @@ from tfmpload.cursor.history import STATUS_KEY as EARLIER_KEY
 from tfmpload.cursor.history import History
 from tfmpload.cursor.params import Params, as_text
 from tfmpload.cursor.status.fields import MOST_REPLAYED_EPOCHS, Place, Status, count_in, damaged
+from tfmpload.cursor.status.mix import SAVED_AS
 from tfmpload.errors import StatusError
 from tfmpload.plans.streams.mix import Mix
 from tfmpload.plans.streams.seeds import seed_digests
@@ -31,6 +32,9 @@ class Codec(Protocol):
     """Writes and reads the body of a status: the place in one kind of plan."""
 
     def encode(self, place: Place, *, ids: bool = False) -> Status: ...
+
+    def fitted(self, status: Any) -> Any:
+        """What `decode` is to get: the same, unless a `Mix` has gained or lost sources since."""
 
     def decode(self, status: Any, current: Place) -> Place:
         """Raises StatusError if it is damaged, or is not about the batches of `current`."""
@@ -54,7 +58,7 @@ class Envelope:
     ) -> None:
         self._reached = _digests(options)  # Now, before a pass changes anything.
         self._codec, self._params, self._checker, self._hooks = codec, params, checker, hooks
-        self._exclusions, self._history = exclusions, history
+        self._exclusions, self._history, self._options = exclusions, history, options
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
         status, (plan, position, _) = self._codec.encode(place, ids=ids), place
@@ -78,8 +82,9 @@ class Envelope:
     def decode(self, status: Any, current: Place) -> Place:
         """Takes the params and the exclusions too. Raises StatusError, and then changes nothing."""
         is_list = isinstance(status, (list, tuple))  # Of all hosts, whose exclusions may differ.
-        place = self._codec.decode(list(map(_body, status)) if is_list else _body(status), current)
-        statuses = status if is_list else [status]
+        statuses = list(map(self._codec.fitted, status if is_list else [status]))
+        bodies = list(map(_body, statuses))
+        place = self._codec.decode(bodies if is_list else bodies[0], current)
         self.check_data(own := statuses[0])
         excluded = self._exclusions.decode(statuses)
         params = _params(own, "params", NO_PARAMS)
@@ -98,7 +103,8 @@ class Envelope:
         """Raises StatusError if a status that fits otherwise is of other rows."""
         if not isinstance(saved := status.get("reached", {}), Mapping):
             raise damaged("reached", saved, "a dict of digests")
-        alike = [saved[key] == own for key, own in self._reached.items() if key in saved]
+        reached = _digests(self._options, status[SAVED_AS]) if SAVED_AS in status else self._reached
+        alike = [saved[key] == own for key, own in reached.items() if key in saved]
         # What an object of the user's shows may be a log or a cache. `reached` leaves those out.
         changed = self._codec.changed_sources(status)
         columns = [column for source in changed for column in columns_of(unwrapped(source))]
@@ -118,10 +124,12 @@ def _body(status: Any) -> Any:
     return {key: value for key, value in status.items() if key != STATUS_KEY}
 
 
-def _digests(options: LoadOptions) -> dict[str, str]:
+def _digests(options: LoadOptions, numbers: list[int | None] | None = None) -> dict[str, str]:
+    """`numbers` are those that the sources had when a status was saved."""
     sources = options.source.sources if isinstance(options.source, Mix) else [options.source]
     roots = {"load": options.load}
-    for number, source in enumerate(sources):
+    numbered = zip(numbers or range(len(sources)), sources, strict=True)
+    for number, source in sorted((n, each) for n, each in numbered if n is not None):
         is_stream = isinstance(source, Stream)
         roots[f"source{number or ''}"] = source.parts if is_stream else source
         roots[f"read{number or ''}"] = source.read if is_stream else None

@@ -25,9 +25,10 @@ from tfmpload.cursor.status.fields import (
     is_bare,
 )
 from tfmpload.errors import StatusError
+from tfmpload.plans.long_order import Drawn, LongOrder
 from tfmpload.plans.sampler import Order
 from tfmpload.plans.sized import SizedPlan
-from tfmpload.plans.steered import Drawn, SteeredPlan
+from tfmpload.plans.steered import SteeredPlan
 from tfmpload.sources.content import content_digest
 from tfmpload.sources.digest import names_digest
 from tfmpload.sources.hooks import EpochHooks
@@ -54,6 +55,9 @@ class SizedCodec:
             raise TypeError("An endless PyDataset has no data_ids: its batches come in order.")
         if ids or plan.is_given(epoch):
             status["data_ids"] = plan.indices(epoch, 0, plan.total(epoch)).tolist()
+        return status
+
+    def fitted(self, status: Any) -> Any:
         return status
 
     def decode(self, status: Any, current: Place) -> Place:
@@ -166,6 +170,10 @@ class SteeredCodec(SizedCodec):
             plan.prepare(position)
         drawn, samples = plan.under_way(position) or (None, 0)
         status = {**self._common(place, plan.order, samples), "step": plan.global_step(position)}
+        if drawn is not None and drawn.order is not None:
+            if ids:
+                raise TypeError("The sampler's order is too long for data_ids. It may have no end.")
+            return status | {"samples": drawn.first + samples, "digest": drawn.digest_at(samples)}
         if drawn is not None:
             status["data_ids"] = drawn.ids.tolist()
         if drawn is not None and drawn.sizes is not None:
@@ -182,12 +190,28 @@ class SteeredCodec(SizedCodec):
         order, epoch = self._checked(status, known.order)
         batch_idx, samples = count_in(status, "batch_idx"), count_in(status, "samples")
         step = count_in(status, "step", batch_idx) - batch_idx
-        given = None
-        if "data_ids" in status or samples or batch_idx:
+        given, first_batch = None, 0
+        if "digest" in status:
+            given, first_batch = (_block_at(status, known, order), 0), batch_idx
+        elif "data_ids" in status or samples or batch_idx:
             given = _drawn(status, known.length, samples), samples
         bad_samples = count_in(status, "bad_samples", 0, samples)
-        plan = SteeredPlan(known.length, order, known.draw, epoch, step, given)
+        plan = SteeredPlan(known.length, order, known.draw, epoch, step, given, first_batch)
         return Place(plan, plan.start, bad_samples * (plan.epoch_of(plan.start) == epoch))
+
+
+def _block_at(status: Mapping[str, Any], known: SteeredPlan, order: Order) -> Drawn:
+    """The sampler runs again, up to the place in an order that was too long to store."""
+    digest = count_in(status, "digest", 0, 2**32 - 1)
+    samples = count_in(status, "samples", status["batch_idx"])
+    if not isinstance(
+        drawn := known.draw(order.seed, known.random_epoch(status["epoch"])), LongOrder
+    ):
+        raise StatusError(
+            "The status was saved with a sampler that may have had no end, and this one gives only "
+            f"{len(drawn.ids)} indices. Make the loader as it was then."
+        )
+    return drawn.block(samples, digest, order.global_batch_size)
 
 
 def _drawn(status: Mapping[str, Any], length: int, samples: int) -> Drawn:

@@ -8,11 +8,12 @@ import dataclasses
 import json
 import operator
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from tfmpload.batchers.packer import PackedPlan, PackProgress
 from tfmpload.batchers.rows import WHOLE
+from tfmpload.cursor.status import mix
 from tfmpload.cursor.status.fields import (
     MOST_EPOCHS,
     MOST_SEED_BITS,
@@ -63,6 +64,8 @@ class StreamCodec:
             )
             for each in (*config.sources, *streams)
         }
+        members = (*config.sources, *streams) if config.is_mix else ()
+        self._readers = {id(each): {"reader": mix.reader_digest(each)} for each in members}
 
     def encode(self, place: Place, *, ids: bool = False) -> Status:
         if ids:
@@ -74,9 +77,10 @@ class StreamCodec:
         plan, progress, packed = self._items_at(place)
         places, states = plan.places(progress), list[str]()
         sources = []
-        for source, lanes in zip(config.sources, places.sources, strict=True):
-            identity, content = self._sources[id(source)]
-            sources.append({**identity, "content": content, "lanes": _encoded(lanes, states)})
+        for number, (source, lanes) in enumerate(zip(config.sources, places.sources, strict=True)):
+            sources.append({**self._entry(source), "lanes": _encoded(lanes, states)})
+            if config.labels:
+                sources[-1]["label"] = config.label(number)
             carried = lanes[0].carried if isinstance(source, Stream) and 0 in lanes else None
             if carried and (carried != Carried() or source.iterable is not None):
                 sources[-1]["carried"] = list(carried)
@@ -99,6 +103,24 @@ class StreamCodec:
             **factor,
         }
 
+    def fitted(self, status: Any) -> Any:
+        """As if it had been saved with the sources that the `Mix` has now."""
+        config = self._config
+        saved = status.get("sources") if isinstance(status, Mapping) else None
+        if (
+            not config.is_mix
+            or not isinstance(saved, list)
+            or len(saved) in (0, len(config.sources))
+        ):
+            return status
+        check_format(status, STREAM_FORMAT)
+        check_identity(status, {"mix": True, "endless": config.is_endless})
+        forms = [(each, getattr(each, "by_shard", None)) for each in config.sources]
+        with _as_damage():
+            return mix.fitted(
+                status, [[self._entry(s) for s in own if s is not None] for own in forms]
+            )
+
     def decode(self, status: Any, current: Place) -> Place:
         """Raises StatusError if it is damaged, or is not about the batches of `current`."""
         statuses = list(status) if isinstance(status, (list, tuple)) and status else [status]
@@ -114,20 +136,11 @@ class StreamCodec:
             plan = type(plan)(dataclasses.replace(plan.config, least_factor=factor), plan.policy)
         for each in statuses:
             self._check(each, plan)
+        if (labels := _labels(statuses[0])) != plan.config.labels:
+            plan = type(plan)(dataclasses.replace(plan.config, labels=labels), plan.policy)
         _check_hosts(statuses, plan.config)
-        try:
+        with _as_damage():
             return self._place(plan, statuses)
-        except (
-            TypeError,
-            ValueError,
-            LookupError,
-            AttributeError,
-            RecursionError,
-            zlib.error,
-        ) as error:
-            raise StatusError(
-                f"The status is damaged, in its sources or beside them: {error!r:.200}"
-            ) from None
 
     def changed_sources(self, status: Status) -> list[Any]:
         """Those that show other rows than they did for a status that `decode` has taken."""
@@ -137,6 +150,10 @@ class StreamCodec:
             for source, saved in zip(sources, status["sources"], strict=True)
             if has_other_content(saved, self._sources[id(source)][1])
         ]
+
+    def _entry(self, source: Any) -> Status:
+        identity, content = self._sources[id(source)]
+        return {**identity, "content": content, **self._readers.get(id(source), {})}
 
     def _check(self, status: Status, plan: Any) -> None:
         check_identity(status, _identity(plan.config, self._IS_PACKED))
@@ -174,6 +191,23 @@ class PackCodec(StreamCodec):
         return Place(plan, position, bad_samples)
 
 
+@contextlib.contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+        zlib.error,
+    ) as error:
+        raise StatusError(
+            f"The status is damaged, in its sources or beside them: {error!r:.200}"
+        ) from None
+
+
 def _identity(config: StreamConfig, is_packed: bool) -> Status:
     return {
         "seed": config.seed,
@@ -205,6 +239,14 @@ def _as_counted(config: StreamConfig, status: Status) -> tuple[Any, ...] | None:
             if by_shard and len(by_shard.parts) == status["sources"][number]["parts"]:
                 sources[number] = by_shard
     return tuple(sources) if any(map(operator.is_not, sources, config.sources)) else None
+
+
+def _labels(status: Status) -> tuple[int, ...]:
+    entries = enumerate(status["sources"])
+    labels = [count_in(each, "label") if "label" in each else number for number, each in entries]
+    if len(set(labels)) < len(labels):
+        raise damaged("sources", labels, "sources with different labels")
+    return () if labels == list(range(len(labels))) else tuple(labels)
 
 
 def _lane_factor(statuses: list[Status], config: StreamConfig) -> int:
@@ -282,8 +324,12 @@ def _own_lanes(config: StreamConfig, statuses: list[Status]) -> tuple[Lanes, ...
     found: list[Lanes] = [{} for _ in config.sources]
     before = _as_saved(config)
     for status in statuses:
-        states = _expanded(field_of(status, "states"), sum(map(config.lanes, config.sources)))
+        count = sum(map(config.lanes, config.sources)) + MOST_LANES * (mix.SAVED_AS in status)
+        states = _expanded(field_of(status, "states"), count)
         for lanes, source, saved in zip(found, config.sources, status["sources"], strict=True):
+            if saved["lanes"] is mix.AT_START:
+                lanes.update(config.start_of_source(source, 0))
+                continue
             for name, value in saved["lanes"].items():
                 for lane in _heirs(config, before, source, int(name)):
                     place = _decoded(value, int(name), before.lanes(source), source, states)

@@ -26,6 +26,7 @@ class LaneParts(NamedTuple):
 
     seed: int
     source: int | None
+    label: int | None  # See `StreamConfig.label`.
     epoch: int
     random_epoch: int  # The one whose order and draws it has.
     parts: int
@@ -38,12 +39,12 @@ class LaneParts(NamedTuple):
         if not self.is_shuffled:
             return place
         block, place = divmod(place, _PARTS_AT_ONCE)
-        return _shuffled_parts(self.seed, self.source, self.random_epoch, self.parts, block)[place]
+        return _shuffled_parts(self.seed, self.label, self.random_epoch, self.parts, block)[place]
 
     def head(self, place: int) -> Item:
         """The part's item 0, without its number and data."""
         part = self.part_at(place)
-        draw = derive_key(self.seed, "part", str(self.source), self.random_epoch, part) >> 2
+        draw = derive_key(self.seed, "part", str(self.label), self.random_epoch, part) >> 2
         return draw, self.source, self.epoch, place % self.lanes, part
 
     def item_at(self, offset: ReadOffset) -> Item:
@@ -129,7 +130,7 @@ def items_of(segments: Sequence[Segment]) -> Items:
 
 
 @functools.lru_cache(maxsize=16)
-def _shuffled_parts(seed: int, source: int | None, epoch: int, count: int, block: int) -> list[int]:
+def _shuffled_parts(seed: int, label: int | None, epoch: int, count: int, block: int) -> list[int]:
     places = np.arange(block * _PARTS_AT_ONCE, min((block + 1) * _PARTS_AT_ONCE, count))
-    key = derive_key(seed, "parts", str(source), epoch)
+    key = derive_key(seed, "parts", str(label), epoch)
     return permute(key, count, places).tolist()  # type: ignore[no-any-return]

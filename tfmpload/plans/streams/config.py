@@ -92,6 +92,7 @@ class StreamConfig(Order):
     weights: tuple[int, ...] | None  # None without a `Mix`.
     length: int | None  # Of a `Mix`.
     least_factor: int = 1  # The `lane_factor` of a restored status. Lanes never join again.
+    labels: tuple[int, ...] = ()  # Those of a restored status, unless they are 0, 1, 2 and so on.
 
     @property
     def is_mix(self) -> bool:
@@ -150,11 +151,15 @@ class StreamConfig(Order):
         """The pass over a source whose order and draws this one has."""
         return 0 if self.same_each_epoch and self.length is None else epoch
 
+    def label(self, source: int) -> int:
+        """It decides the order and the draws of a `Mix`'s source, and stays if others go."""
+        return self.labels[source] if self.labels else source
+
     def route(self, source: int, place: LanePlace) -> LaneParts:
-        stream, label = self.sources[source], source if self.is_mix else None
-        lanes = self.lanes(stream)
+        lanes = self.lanes(stream := self.sources[source])
+        number, label = (source, self.label(source)) if self.is_mix else (None, None)
         order = self.random_epoch(place.epoch), len(stream.parts), lanes, self.is_shuffled
-        return LaneParts(self.seed, label, place.epoch, *order, place.carried)
+        return LaneParts(self.seed, number, label, place.epoch, *order, place.carried)
 
     def start_of(self, epoch: int) -> Places:
         """Where an epoch starts, unless it `carries_on`."""

@@ -76,7 +76,7 @@ def _skipping(feed: Feed, count: int, is_fatal: Callable[[Failure], bool]) -> Fe
 def _sized(config: StreamConfig, number: int, start: Lanes) -> Feed:
     """Alone, a sized source has the order and the draws that it has without `Pack`."""
     source, lanes = config.sources[number], config.lanes(config.sources[number])
-    seed = derive_key(config.seed, "source", number) if config.is_mix else config.seed
+    seed = derive_key(config.seed, "source", config.label(number)) if config.is_mix else config.seed
     first_draw = seed >> 2 if config.is_mix else 0
     plan = SizedPlan(len(source), Order(config.batch_size, config.sampler, seed))
     length, at = plan.epoch_length, functools.partial(_lanes_at, start, lanes)

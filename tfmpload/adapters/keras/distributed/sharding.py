@@ -172,7 +172,7 @@ class Comparison:
         order, self._pickles = 0, []
         if isinstance(plan, SteeredPlan) and (found := plan.under_way(position)):
             if (drawn := found[0]) is not self._drawn[0]:
-                self._drawn = drawn, _digest([each for each in drawn if each is not None])
+                self._drawn = drawn, _digest([each for each in drawn[:2] if each is not None])
             order = self._drawn[1]
         elif isinstance(plan, StreamPlan) and (items := plan.items_at(position)):
             order, stride = _digest([items.table]), -(-len(items) // _COMPARED_ITEMS)
