@@ -13,8 +13,8 @@ INSTALLED := $(VENV)/.installed
 demo: $(INSTALLED)-examples
 	$(RUN) examples/digits.py
 
-# Without torch, a large download, the few tests that use it are skipped. CI runs them all.
-test: $(INSTALLED)-test $(if $(CI),$(INSTALLED)-torch)
+# Without torch and KerasHub, the few tests that use them are skipped. CI runs them all.
+test: $(INSTALLED)-test $(if $(CI),$(INSTALLED)-torch $(INSTALLED)-hub)
 	$(RUN) -m pytest --numprocesses 2 --dist worksteal
 
 # These import TensorFlow or Ray as they are collected.
@@ -50,4 +50,12 @@ $(INSTALLED)-%: setup.cfg tfmpload/samples/_speedups.c | $(RUN)
 
 $(INSTALLED)-torch: | $(RUN)
 	$(RUN) -m pip install torch==2.13.0
+	touch $@
+
+# KerasHub 0.32 needs an earlier Keras and tokenizers. Its environment falls back on VENV.
+$(INSTALLED)-hub: | $(INSTALLED)-test
+	$(RUN) -m venv $(VENV)/hub
+	$(RUN) -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		>"$$(echo $(VENV)/hub/lib/*/site-packages)/outer.pth"
+	$(VENV)/hub/bin/python -m pip install "keras<3.16" "tokenizers<1" "keras-hub[grain]"
 	touch $@

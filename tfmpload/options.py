@@ -64,9 +64,12 @@ def error_policy(retries: Any, on_error: Any, max_errors: Any, drop_remainder: A
             "drop_remainder promises full batches, and on_error='drop' makes short ones. "
             "Use on_error='replace'."
         )
-    return ErrorPolicy(
-        checks.integer("retries", retries, 0), on_error, checks.integer("max_errors", max_errors, 0)
+    retries, most = (
+        checks.integer("retries", retries, 0),
+        checks.integer("max_errors", max_errors, 0),
     )
+    # If misfits were tolerated, a first batch of failed reads would have the good samples dropped.
+    return ErrorPolicy(retries, on_error, most, allows_none=on_error == "raise")
 
 
 def worker_options(

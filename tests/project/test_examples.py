@@ -2,10 +2,13 @@
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
+from optional import HUB_PYTHON, needs_hub
 from pages import EXAMPLES, printed_accuracy
+from support import environment
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
@@ -33,3 +36,11 @@ def test_the_language_model_learns_across_a_kill(run_forked):
     result = run_forked(EXAMPLES / "language_model.py", "run")
     assert "epoch 1, after 10 of its steps" in result.stderr
     assert float(re.findall(r"^Loss: (\S+),", result.stdout, re.MULTILINE)[0]) < 2.7
+
+
+@needs_hub
+def test_the_keras_hub_classifier_learns(tmp_path):
+    command = [HUB_PYTHON, EXAMPLES / "keras_hub_classifier.py", tmp_path]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert printed_accuracy(result) >= 0.85

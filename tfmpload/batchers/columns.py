@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -22,7 +23,17 @@ from tfmpload.samples.arrays import (
 )
 from tfmpload.samples.composites import SparseParts, plain
 from tfmpload.samples.mismatch import difference, unlike_the_others
-from tfmpload.samples.spec import Branch, Leaf, Node, Spec, branch_of, child_name, flatten, is_leaf
+from tfmpload.samples.spec import (
+    ABSENT,
+    Branch,
+    Leaf,
+    Node,
+    Spec,
+    branch_of,
+    child_name,
+    flatten,
+    is_leaf,
+)
 
 Shape = tuple[int, ...]
 
@@ -56,7 +67,7 @@ def split(samples: Sequence[Any], settings: list[LeafOption]) -> tuple[Spec, lis
     """Raises `Unfit`, with the place of the sample that is to blame."""
     # It works on all samples at once. Only an error has to look at each.
     try:
-        spec = flatten(samples[0])[0]
+        spec = flatten(samples[0], is_optional=bool)[0]
         leaves = list(_leaves(spec.tree, "", samples, settings))
         columns = [_arrays(name, values, kinds) for name, values, kinds, _ in leaves]
     except ValueError:
@@ -105,15 +116,24 @@ def _are_images(shapes: list[Shape]) -> bool:
 
 def _find_misfit(samples: Sequence[Any]) -> None:
     """Raises `Unfit` for the first sample that makes no arrays, or is not nested like most."""
-    nestings = []
+    nestings, optional = [], _always_absent(samples)
     for place, sample in enumerate(samples):
         try:
-            nestings.append(_nesting(flatten(sample)[0].tree))
+            nestings.append(_nesting(flatten(sample, is_optional=optional.__contains__)[0].tree))
         except Unfit as error:
             raise unfit(place, str(error)) from None
     usual, odd = vote(dict(enumerate(nestings)))
     if odd is not None and (found := difference(nestings[odd], usual)):
         raise unfit(odd, unlike_the_others(found)) from None
+
+
+def _always_absent(samples: Sequence[Any]) -> set[str]:
+    """Any other None is a fault of its sample, even if most samples have it."""
+    found = []
+    for sample in samples:
+        with contextlib.suppress(Unfit):
+            found.append(flatten(sample, is_optional=bool)[0].absent)
+    return set.intersection(*found) if found else set()
 
 
 def _nesting(node: Node) -> Node:
@@ -144,6 +164,8 @@ def _are_nested_like(node: Node, values: Sequence[Any], kinds: set[type]) -> boo
     """Looks at the outermost level only."""
     if isinstance(node, Leaf):
         return kinds <= _LEAVES or all(map(is_leaf, values))
+    if node == ABSENT:
+        return kinds == {node.kind}
     if kinds == {node.kind} and node.kind is not dict:
         return set(map(len, values)) == {len(node.keys)}
     if kinds == {node.kind}:

@@ -38,6 +38,7 @@ class Attempts(NamedTuple):
     policy: ErrorPolicy
     generators: Generators
     combine_into: Function | None = None  # The same, given the batch's cells to write into first.
+    keeps_nesting: bool = False  # Whether `combine` is `Pad` or `Ragged`.
 
     def samples(
         self,
@@ -149,7 +150,10 @@ def flattened(
     value: Any, request: Request, context: WorkerContext, item: Any, *, is_batch: bool = False
 ) -> tuple[Spec, list[Array]] | Failure:
     try:
-        return followed(*flatten(value, request.declared, is_batch=is_batch), request.hints)
+        flat = flatten(
+            value, request.declared, is_batch=is_batch, is_optional=lambda _: request.allows_none
+        )
+        return followed(*flat, request.hints)
     except Unfit as unfit:
         return Failure(str(unfit)).about(item)
     except Exception as error:

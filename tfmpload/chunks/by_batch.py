@@ -112,6 +112,9 @@ def _batch(
     if type(batch) is Failure:
         return Loaded(failures=[(row, batch.about(subject))])
     flat = flattened(batch, request, context, subject, is_batch=True)
+    if isinstance(flat, Failure) and attempts.keeps_nesting and not request.allows_none:
+        first = flattened(samples[0], request, context, items[0])  # All may have a None.
+        row, flat = (part.rows[0], first) if isinstance(first, Failure) else (row, flat)
     if isinstance(flat, Failure):
         return Loaded(failures=[(row, flat)])
     spec, arrays = flat

@@ -64,6 +64,7 @@ class Chunk(Work):
         self._keeps_empty = shared.keeps_empty and plan.is_sharded
         self._states = bytearray(self.size)
         source, on_error = shared.options.source, shared.policy.on_error
+        self._allows_none = shared.policy.allows_none
         self._bad = BadSamples(source, on_error, plan, span, shared.excluded)
         self._bad.must_keep_one &= not self._keeps_empty
         self._slot: Slot | None = None
@@ -99,6 +100,13 @@ class Chunk(Work):
         nbytes = self._forecast.batch_bytes(self.span.size)
         return nbytes and nbytes * self.left
 
+    @property
+    def loaded_shapes(self) -> Shapes | None:
+        """Of the next batch, which is made whole and is ready. None if it has failed."""
+        if pieces := self._pieces.get(self._next):
+            return tuple([array.shape for array in pieces[0].arrays])
+        return self._shapes[self._next] if self._rows_in(self._next, _IN_SLOT) else None
+
     def ready_batches(self) -> int:
         starts = range(self._next * self.stride, self.span.batches * self.stride, self.stride)
         return sum(self._states.find(_PENDING, start, start + self.stride) < 0 for start in starts)
@@ -130,6 +138,7 @@ class Chunk(Work):
             self._checker.expected if self._singly and self._options.collate else None,
             self._probes.offer(len(rows)),
             self._profile.is_wanted,
+            self._allows_none,
         )
         in_place = self._slot is not None and self._forecast.has_little_text(span.size)
         return Task(next(task_ids), rows, request, in_place)
@@ -358,16 +367,11 @@ class Chunk(Work):
         if batch in self._bad.fatal or not self.size or self.is_dropped:
             return 0, {}
         if self._pieces.get(batch):
-            [(spec, rows, arrays)] = self._pieces[batch]
-            shapes = tuple([array.shape for array in arrays])
+            [(spec, rows, _)] = self._pieces[batch]
         else:
             assert self._layout is not None
-            spec, rows, shapes = (
-                self._layout.spec,
-                self._rows_in(batch, _IN_SLOT),
-                self._shapes[batch],
-            )
-        if (objection := self._checker.objection(spec, shapes)) is None:
+            spec, rows = self._layout.spec, self._rows_in(batch, _IN_SLOT)
+        if (objection := self._checker.objection(spec, self.loaded_shapes)) is None:
             self._checker.adopt(spec)
             return len(rows), {}
         self._pieces.pop(batch, None)

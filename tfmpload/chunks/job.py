@@ -78,8 +78,11 @@ class BatchJob:
             if collate is not None and not is_async(options.collate):
                 collate = functools.partial(in_one_turn, collate)
         load, combine = (None, load) if options.load_batches else (load, collate)
-        into = None if options.collate_is_users else getattr(options.collate, "into", None)
-        self._attempts = Attempts(source, load, combine, self.policy, self.generators, into)
+        is_ours = options.collate is not None and not options.collate_is_users
+        into = getattr(options.collate, "into", None) if is_ours else None
+        self._attempts = Attempts(
+            source, load, combine, self.policy, self.generators, into, is_ours
+        )
         self._prepare(parts)
         self._source = source
         if is_worker() and (len(parts) > 1 or not is_plain(options.source)):

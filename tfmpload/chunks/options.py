@@ -40,6 +40,11 @@ class LoadOptions:
         """Whether no code of the user's sees an item."""
         return self.load is None and not self.collate_is_users
 
+    @property
+    def makes_own_batches(self) -> bool:
+        """Whether the user's code decides a batch's shapes, as it does if it pads."""
+        return self.collate_is_users or self.load_batches or self.items_are_batches
+
     def to_read(self, source: Any) -> Any:
         """A sized source as the workers are to have it. The user's code gets items as they are."""
         return as_samples(source) if self.takes_items_as_samples else source

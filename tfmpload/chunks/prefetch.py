@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from operator import length_hint
 from typing import Any, cast
 
-import numpy as np
-
 from tfmpload.chunks.bad_samples import no_batch_left
 from tfmpload.chunks.checker import Checker
 from tfmpload.chunks.chunk import Chunk, Shared
@@ -273,13 +271,42 @@ class Prefetcher:
         assert self.checker.first is not None
         return self.checker.first
 
-    def shapes_of(self, plan: Plan, position: Position, index: int) -> Shapes | None:
-        """Of the source's ready batch at this index, which is loaded aside. None if it is bad."""
-        span = plan.example(position)
-        with contextlib.suppress(SampleError):
-            group = self.take_aside(plan, span._replace(indices=np.full_like(span.indices, index)))
-            return next(iter(group.shapes), None)
-        return None
+    def spans_after(self, plan: Plan, position: Position, count: int) -> list[Span]:
+        """Up to so many single batches of the same epoch. A sampler is not asked for them."""
+        spans: list[Span] = []
+        with self._reading(), contextlib.suppress(Error):  # It is raised in its turn.
+            buffer = self._open(plan, position, _never)
+            assert buffer is not None
+            if not plan.is_known(position):
+                span = plan.example(position)
+                starts = range(span.size, self._length, span.size)[:count]
+                spans = [span._replace(indices=(span.indices + n) % self._length) for n in starts]
+            else:
+                span = plan.span(position, 1)
+                while len(spans) < count and not span.ends_epoch:
+                    position = plan.advance(position, 1)
+                    while (work := plan.awaited(position)) is not None:
+                        self.executor.wait(buffer, work, _never)
+                    if not plan.is_known(position):
+                        break
+                    spans.append(span := plan.span(position, 1))
+            self._is_intact = True
+        return spans
+
+    def shapes_of(self, plan: Plan, position: Position, spans: list[Span]) -> list[Shapes]:
+        """Of these single batches, which the user's code makes whole. Bad ones are left out."""
+        with self._reading():
+            buffer = self._open(plan, position, _never)
+            assert buffer is not None
+            chunks, found = [Chunk(self._shared, plan, span) for span in spans if span.size], []
+            buffer.rearrange([*chunks, *buffer.entries()])
+            while chunks:
+                self.executor.wait(buffer, chunk := chunks.pop(0), _never)
+                found.append(chunk.loaded_shapes)
+                buffer.remove(chunk)
+            self._probes.forget()
+            self._is_intact = True
+        return list(filter(None, found))
 
     def take_aside(self, plan: Plan, span: Span) -> Group:
         """Loads a span of one batch that the plan has not given so. The buffer stays as it is."""

@@ -50,6 +50,7 @@ class Request(NamedTuple):
     expected: Spec | None  # and held to these dtypes.
     probe: Probe | None
     is_traced: bool  # For a profile.
+    allows_none: bool
 
     def parts(self, rows: list[int]) -> Iterator[BatchRows]:
         indices, size, start = self.indices.tolist(), self.size, 0

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tfmpload.batchers.batcher import Batcher
 from tfmpload.chunks.layout import Group
 from tfmpload.chunks.options import LoadOptions
@@ -23,10 +25,12 @@ from tfmpload.errors import Error, SampleError
 from tfmpload.executor.executor import GivesUp
 from tfmpload.executor.failure import ErrorPolicy
 from tfmpload.executor.protocol import WorkerOptions
-from tfmpload.plans.plan import Position, Positions
+from tfmpload.plans.plan import Position, Positions, Span
 from tfmpload.samples.spec import Spec
 from tfmpload.script.notices import Notices
 from tfmpload.system.locks import release_leaked
+
+_BATCHES_TO_COMPARE = 8  # Keras looks at two, which may be equally long by chance.
 
 
 class Stages(NamedTuple):
@@ -204,20 +208,25 @@ class Pipeline:
         self.replay.close()
         self.prefetcher.close()
 
-    def first_spec(self) -> Spec:
+    def first_spec(self, *, looks_ahead: bool = False) -> Spec:
         """The spec of the first batch, which is loaded if it has to be.
 
-        As under Keras, a size is None if it differs in a `PyDataset`'s batch 0 or 1.
+        As under Keras, a size is None if it differs in a `PyDataset`'s batch 0 or 1. With
+        `looks_ahead`, so is one that differs in the next batches that the user's code has made.
         """
-        mark = self._ahead_of_a_pass()
+        mark, options = self._ahead_of_a_pass(), self.options
         spec = self.batcher.first_spec(mark.own.plan, mark.position)
-        if not self.prefetcher.hooks:
-            return spec
         plan, position = mark.own.plan.loaded_from(mark.position)
-        first_index = plan.example(position).indices[0]
-        for index in range(min(2, len(self.options.source))):
-            if index != first_index and (other := self.prefetcher.shapes_of(plan, position, index)):
-                spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, other)))
+        spans: list[Span] = []
+        if looks_ahead and options.makes_own_batches:
+            spans += self.prefetcher.spans_after(plan, position, _BATCHES_TO_COMPARE - 1)
+        if self.prefetcher.hooks:
+            first = plan.example(position)
+            others = set(range(min(2, len(options.source)))) - {first.indices[0]}
+            spans += [first._replace(indices=np.full_like(first.indices, n)) for n in others]
+        for shapes in self.prefetcher.shapes_of(plan, position, spans) if spans else ():
+            if len(shapes) == len(spec.shapes):
+                spec = spec.with_shapes(list(map(_common_sizes, spec.shapes, shapes)))
         return spec
 
     def _use_exclusions(self) -> None:

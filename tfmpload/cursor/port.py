@@ -64,6 +64,11 @@ class Port:
         return math.inf if self._plan.is_endless else self._plan.steps
 
     @property
+    def likely_steps(self) -> int | None:
+        """The same by the `len` of an iterable, which may be an estimate. No pass is cut to it."""
+        return None if self._plan.is_steered else self._plan.expected_steps()
+
+    @property
     def is_sharded(self) -> bool:
         return self._plan.is_sharded
 
@@ -129,11 +134,14 @@ class Port:
                 return spec.with_shapes(shapes).nbytes(self._plan.batch_size)
         return self._pipeline.batcher.batch_bytes
 
-    def infer_spec(self) -> Spec:
-        """Holds every batch to the first one's spec, but for its number of rows."""
+    def likely_spec(self, *, looks_ahead: bool = False) -> Spec:
+        """The declared spec, or else the first batch's without its number of rows.
+
+        With `looks_ahead`, a size is also None if it differs in the next few batches.
+        """
         if self._checker.declared is not None and self.spec is not None:
             return self.spec
-        first, rows = self._pipeline.first_spec(), self._plan.batch_size
+        first, rows = self._pipeline.first_spec(looks_ahead=looks_ahead), self._plan.batch_size
         is_static = (
             self._plan.has_only_full_batches and not self._pipeline.options.items_are_batches
         )
@@ -141,8 +149,13 @@ class Port:
             shape and (rows if is_static and shape[0] == rows else None, *shape[1:])
             for shape in first.shapes
         ]
-        spec = first.with_shapes(shapes)
-        self._pipeline.batcher.expect(spec, is_declared=False)
+        return first.with_shapes(shapes)
+
+    def infer_spec(self, *, looks_ahead: bool = False) -> Spec:
+        """Holds every batch to the `likely_spec`."""
+        spec = self.likely_spec(looks_ahead=looks_ahead)
+        if self._checker.declared is None:
+            self._pipeline.batcher.expect(spec, is_declared=False)
         return spec
 
     def declare_spec(self, spec: Spec) -> None:

@@ -128,6 +128,7 @@ class ErrorPolicy:
     retries: int = 0
     on_error: str = "raise"
     max_errors: int = 100
+    allows_none: bool = False  # For an optional input. Otherwise None makes a sample bad.
 
 
 class BadSample(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tfmpload.samples.arrays import TEXT, Inference
 from tfmpload.samples.composites import RaggedParts, SparseParts
-from tfmpload.samples.spec import Branch, Leaf, Node, Spec, child_name
+from tfmpload.samples.spec import ABSENT, Branch, Leaf, Node, Spec, child_name
 
 _EMPTY_HINT = (
     " An empty list counts as float32: give it a dtype, as in np.array([], int), or pass "
@@ -90,6 +90,8 @@ def _dtype_hint(found: Leaf, expected: Leaf) -> str:
 
 
 def _structure_hint(*nodes: Node) -> str:
+    if ABSENT in nodes:
+        return " None stands for an optional input only if every sample has it there."
     kinds = {node.kind for node in nodes if isinstance(node, Branch)}
     return _RAGGED_HINT if RaggedParts in kinds else _LISTS_HINT * (kinds == {tuple})
 
@@ -114,6 +116,8 @@ def _dtype(leaf: Leaf) -> str:
 def _structure(node: Node) -> str:
     if isinstance(node, Leaf):
         return "array"
+    if node == ABSENT:
+        return "None"
     if node.kind is SparseParts:
         return "sparse array"
     if node.kind is RaggedParts:

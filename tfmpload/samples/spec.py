@@ -7,8 +7,9 @@ import functools
 import math
 import pickle
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, NamedTuple, cast
 
 import cloudpickle
@@ -57,6 +58,8 @@ class Branch:
 
 Node = Leaf | Branch
 
+ABSENT = Branch(NoneType, (), ())  # The None of an optional input.
+
 
 class Spec:
     """A tree of leaves, with what follows from it worked out once."""
@@ -97,6 +100,11 @@ class Spec:
         """For each leaf, whether its first axis counts the entries of all rows, and not rows."""
         return [is_ragged for _, is_ragged in _places(self.tree, "", False)]
 
+    @property
+    def absent(self) -> set[str]:
+        """The names of the parts that are None."""
+        return set(_absent(self.tree, ""))
+
     def with_shapes(self, shapes: Sequence[Any]) -> Spec:
         return Spec(_reshaped(self.tree, iter(shapes)))
 
@@ -117,17 +125,23 @@ class Spec:
 
 
 def flatten(
-    value: Any, declared: Spec | None = None, *, is_batch: bool = False
+    value: Any,
+    declared: Spec | None = None,
+    *,
+    is_batch: bool = False,
+    is_optional: Callable[[str], bool] = lambda name: False,
 ) -> tuple[Spec, list[Array]]:
     """A sample's or batch's spec, and an array for each leaf. Raises `Unfit`.
 
     In the spec of a batch, the sizes that `Pad` and `Ragged` let vary are None, unless
-    they are `declared`.
+    they are `declared`. A part may be None if it `is_optional`, and is not all of the inputs.
     """
     arrays: list[Array] = []
     guide = declared.tree if declared else None
-    tree = _flatten(value, guide, "", arrays, is_batch, 0)
-    return Spec.of(tree), arrays
+    spec = Spec.of(_flatten(value, guide, "", _Flattening(arrays, is_batch, is_optional), 0))
+    if not arrays and spec.absent:
+        to_array(None, min(spec.absent))
+    return spec, arrays
 
 
 def array_bytes(value: Any, depth: int = 0) -> int:
@@ -175,9 +189,16 @@ def child_name(name: str, kind: type, key: Any) -> str:
     return f"{name}.{key}" if name else f"part {key}" if kind is tuple else str(key)
 
 
-def _flatten(
-    value: Any, declared: Node | None, name: str, arrays: list[Array], is_batch: bool, depth: int
-) -> Node:
+class _Flattening(NamedTuple):
+    arrays: list[Array]
+    is_batch: bool
+    is_optional: Callable[[str], bool]
+
+
+def _flatten(value: Any, declared: Node | None, name: str, how: _Flattening, depth: int) -> Node:
+    arrays, is_batch, is_optional = how
+    if value is None and name not in ("", "part 0") and is_optional(name):
+        return ABSENT
     value = plain(value, name or "its value", is_batch=is_batch)
     is_array = isinstance(value, list) and (
         is_one_array(value) if declared is None else isinstance(declared, Leaf)
@@ -195,7 +216,7 @@ def _flatten(
     if isinstance(declared, Branch):
         guides = dict(zip(declared.keys, declared.children, strict=True))
     children = [
-        _flatten(value[key], guides.get(key), child_name(name, kind, key), arrays, is_batch, depth)
+        _flatten(value[key], guides.get(key), child_name(name, kind, key), how, depth)
         for key in keys
     ]
     return Branch(kind, keys, tuple(children), order)
@@ -226,6 +247,13 @@ def _leaves(node: Node) -> Iterator[Leaf]:
     else:
         for child in node.children:
             yield from _leaves(child)
+
+
+def _absent(node: Node, name: str) -> Iterator[str]:
+    if isinstance(node, Branch):
+        yield from [name] * (node.kind is NoneType)
+        for key, child in zip(node.keys, node.children, strict=True):
+            yield from _absent(child, child_name(name, node.kind, key))
 
 
 def _places(node: Node, name: str, is_ragged: bool) -> Iterator[tuple[str, bool]]:

@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from tfmpload.samples.arrays import TEXT, Array, Inference, set_row
-from tfmpload.samples.spec import Leaf, Node, Spec
+from tfmpload.samples.spec import ABSENT, Leaf, Node, Spec
 
 Write = Callable[[Any, int], bool]
 
@@ -111,6 +111,9 @@ class _Code:
             yield f"if {self._misfit(node, value)}: return False"
             array = f"a{next(self._arrays)}"
             yield f"set_row({array}, row, {value})" if _is_bulk(node) else f"{array}[row] = {value}"
+            return
+        if node == ABSENT:
+            yield f"if {value} is not None: return False"
             return
         kind, size = self._name(node.kind), len(node.keys)
         yield f"if type({value}) is not {kind} or len({value}) != {size}: return False"

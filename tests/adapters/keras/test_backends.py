@@ -8,7 +8,12 @@ from pathlib import Path
 import pytest
 from optional import needs_torch
 
-FILES = ("test_for_keras.py", "test_bad_steps.py", "checkpoint/test_checkpoint_accidents.py")
+FILES = (
+    "test_for_keras.py",
+    "test_keras_data.py",
+    "test_bad_steps.py",
+    "checkpoint/test_checkpoint_accidents.py",
+)
 WITHOUT_TENSORFLOW = "import sys, pytest; sys.modules['tensorflow'] = None; sys.exit(pytest.main())"
 
 

@@ -91,7 +91,7 @@ def test_predict_keeps_the_order_and_class_weight_counts(data):
         assert history.history["loss"] == [pytest.approx(10)]
     with pytest.raises(ValueError, match="returns the y"):
         model.fit(numbers, np.zeros(12))
-    with pytest.raises(TypeError, match="takes a tfmpload"):
+    with pytest.raises(TypeError, match="for_keras needs batch_size"):
         for_keras(range(3))
 
 

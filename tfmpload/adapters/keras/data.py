@@ -9,36 +9,50 @@ from typing import Any
 
 import keras
 
+from tfmpload.adapters.arguments import REQUIRED, loader_from
 from tfmpload.adapters.keras import backends, distributed, internals, passes
 from tfmpload.adapters.keras.distributed import sharding
 from tfmpload.adapters.keras.distributed.lockstep import Lockstep
+from tfmpload.adapters.keras.result import KerasData
 from tfmpload.adapters.keras.uncapped import lift_cap
 from tfmpload.adapters.origin import routes
 from tfmpload.checks import is_a
 from tfmpload.cursor.passes import Consumer
 from tfmpload.cursor.port import Port
-from tfmpload.errors import Error, shown
-from tfmpload.loader import Loader, port_of
+from tfmpload.errors import Error
+from tfmpload.loader import port_of
 from tfmpload.system import effects
 
 _DISTRIBUTING = ("jax", "torch")  # TensorFlow has strategies in place of `keras.distribution`.
 
 
-def for_keras(loader: Loader) -> KerasData:
-    """What `fit`, `evaluate` and `predict` take, on the TensorFlow, JAX and torch backends.
+def for_keras(
+    source: Any,
+    load: Callable[[Any], Any] | str | None = None,
+    *,
+    batch_size: int | None = REQUIRED,
+    output_signature: Any = None,
+    **options: Any,
+) -> KerasData:
+    """Data for `fit`, `evaluate`, `predict` and `adapt`, on the TensorFlow, JAX and torch backends.
 
-    Each pass is one epoch of the loader, which it has as `.loader`. With `steps_per_epoch`, `fit`
-    goes on through the loader's epochs.
+    Takes the arguments of `make_dataset`, or one ready `Loader` as `source`. Each pass is one epoch
+    of the loader, which the result has as `.loader`. With `steps_per_epoch`, `fit` goes on through
+    the loader's epochs.
 
     Where several processes train together, all call it, and a loader without a `shard` gets one.
     """
-    if not isinstance(loader, Loader):
-        raise TypeError(f"for_keras takes a tfmpload.Loader, not {shown(loader)}.")
-    internals.adapt_with(_adapter_for)
-    watch(port := port_of(loader))
-    if not sharding.has_own_data(port, processes := distributed.current()):
-        sharding.join(port, processes, processes.shard)
-    return KerasData(loader)
+    options = {"load": load, "batch_size": batch_size, **options}
+    with loader_from("for_keras", source, options) as loader:
+        internals.adapt_with(_adapter_for)
+        watch(port := port_of(loader))
+        if not sharding.has_own_data(port, processes := distributed.current()):
+            sharding.join(port, processes, processes.shard)
+        if output_signature is not None:
+            from tfmpload.adapters.tf import signature
+
+            port.declare_spec(signature.declared(output_signature))
+        return KerasData(loader)
 
 
 def watch(port: Port) -> None:
@@ -48,15 +62,6 @@ def watch(port: Port) -> None:
         internals.adapt_with(_adapter_for)
     if port.steps is None or port.on_error == "drop":
         lift_cap(port)
-
-
-class KerasData:
-    def __init__(self, loader: Loader) -> None:
-        self.loader, self.dataset = loader, backends.current().dataset(loader)
-        port_of(loader).start_workers()
-
-    def __repr__(self) -> str:
-        return f"for_keras({self.loader!r})"
 
 
 class _Adapter(internals.Adapter):
@@ -124,7 +129,7 @@ class _LoaderAdapter(_Adapter):
         cursor.open(Consumer(repeats=self.repeats))
         while True:
             own = cursor.current
-            yield from self._port.batches()
+            yield from internals.dataset_of(self).mapped(self._port.batches())
             if not self.repeats or cursor.is_halted or not cursor.is_open(own):
                 return
 
@@ -148,8 +153,13 @@ def _adapter_for(original: Callable[..., Any], x: Any, *arguments: Any, **option
         raise ValueError(f"With for_keras, load() returns the {given[0]}. Don't pass it as well.")
     repeats = bool(options.get("steps_per_epoch")) and internals.is_training_data()
     if x.dataset is None:
-        return _LoaderAdapter(x, options["class_weight"], repeats=repeats)
-    return original(x.dataset.repeat() if repeats else x.dataset, **{**options, "shuffle": False})
+        adapter: Any = _LoaderAdapter(x, options["class_weight"], repeats=repeats)
+    else:
+        dataset, options["shuffle"] = x.dataset.repeat() if repeats else x.dataset, False
+        adapter = _for_other_data(functools.partial(original, dataset, **options), dataset)
+    if not repeats and (port := port_of(x.loader)).steps is None and (steps := port.likely_steps):
+        internals.show_length(adapter, steps)
+    return adapter
 
 
 def _for_other_data(original: Callable[[], Any], x: Any) -> Any:

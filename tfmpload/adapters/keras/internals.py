@@ -86,6 +86,35 @@ def running_call() -> Call | None:
     return None
 
 
+def running_with(steps: Steps, wrap: Callable[[Call, Any], Callable[..., Any]]) -> Steps:
+    """Keras's loop runs these steps with `wrap(call, function)`, in place of that function."""
+    call = running_call()
+    if call is None or (function := getattr(call.model, call.function_name)) is None:
+        yield from steps
+        return
+    run, data = wrap(call, function), None
+
+    def standing_in(*arguments: Any) -> Any:  # A callback may call `train_on_batch`.
+        return (run if arguments[-1] is data else function)(*arguments)
+
+    attributes = vars(call.model)
+    attributes[call.function_name] = standing_in
+    try:
+        for step in steps:
+            data = step[-1]
+            yield step
+    finally:
+        if attributes[call.function_name] is standing_in:
+            attributes[call.function_name] = function
+
+
+def is_adapting() -> bool:
+    """Whether a layer's `adapt` is running on this thread."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    names = ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames)
+    return any(name == "adapt" and module.startswith("keras.") for module, name in names)
+
+
 class Epochs:
     """Keras's iterator over the steps of an epoch. One serves all epochs of a call."""
 
@@ -331,6 +360,11 @@ def is_training_data() -> bool:
     return bool(call and call.name == "fit" and not call.has_data)
 
 
+def map_arrays(function: Callable[..., Any], *batches: Any) -> Any:
+    """An optional input stays None."""
+    return keras.tree.map_structure(function, *batches, none_is_leaf=False)
+
+
 def for_jax(batches: Iterator[Any]) -> Iterator[Any]:
     """Sparse arrays become JAX's. Others stay as they are."""
     return data_adapter_utils.get_jax_iterator(batches)  # type: ignore[no-any-return]
@@ -347,6 +381,12 @@ class Adapter(data_adapter.DataAdapter):  # type: ignore[misc]
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+
+
+def show_length(adapter: Any, steps: int) -> None:
+    """For the progress bar and the callbacks. `Epochs.forget_length` keeps the loop from it."""
+    members = {"num_batches": steps, "has_likely_length": True}
+    adapter.__class__ = type(type(adapter).__name__, (type(adapter),), members)
 
 
 def dataset_of(adapter: Any) -> Any:
@@ -374,7 +414,7 @@ class Execution:
         if self._is_list or self.count == len(self._fetched):
             return first if self._is_list else self._fetched
         rows = map(operator.itemgetter, range(self.count))
-        return [keras.tree.map_structure(row, first) for row in rows]
+        return [map_arrays(row, first) for row in rows]
 
 
 def one_batch(model: Any, batch: Any) -> Iterator[Any]:
@@ -396,13 +436,19 @@ def with_64_bits(batch: Any) -> Any:
     return keep(batch) if keep else batch
 
 
-def put_back(call: Call, state: Any) -> None:
+def fetch(call: Call, state: Any, iterator: Iterator[Any]) -> Execution:
     """On JAX, Keras has emptied the variables for a step, and leaves them so if the data raises."""
-    names = ["trainable", "non_trainable", *["optimizer"] * (call.name == "fit"), "metrics"]
-    call.model._jax_state = {
-        f"{name}_variables": own for name, own in zip(names, state, strict=False)
-    }
-    attach_state(call.model)
+    try:
+        return Execution(call.model, iterator)
+    except StopIteration:
+        raise
+    except BaseException:
+        names = ["trainable", "non_trainable", *["optimizer"] * (call.name == "fit"), "metrics"]
+        call.model._jax_state = {
+            f"{name}_variables": own for name, own in zip(names, state, strict=False)
+        }
+        attach_state(call.model)
+        raise
 
 
 def distributes_on_torch() -> bool:

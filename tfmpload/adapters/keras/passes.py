@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 
-from tfmpload.adapters.keras import internals, uncapped
+from tfmpload.adapters.keras import backends, internals, uncapped
 from tfmpload.adapters.keras.distributed.sharding import lacks_rows
 from tfmpload.adapters.keras.internals import Epochs, Steps
 from tfmpload.adapters.origin import Route, routes
@@ -69,7 +69,9 @@ def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
         steps = _training(epochs, steps, found)
     else:
         steps = _aside(epochs, steps, found, is_look=caller == "build")
-    return lockstep.running(steps) if lockstep and caller != "build" else steps
+    if caller == "build":
+        return steps
+    return lockstep.running(steps) if lockstep else backends.current().guarded(steps)
 
 
 def _check_takes_no_rows() -> None:

@@ -29,7 +29,8 @@ def lift_cap(port: Port) -> None:
 def _uncap(epochs: internals.Epochs) -> None:
     found = origin(epochs.dataset)
     port = found and port_of(found.loader)
-    if is_unknown := port and port.steps is None and epochs.adapter.num_batches is None:
+    is_open = epochs.adapter.num_batches is None or hasattr(epochs.adapter, "has_likely_length")
+    if is_unknown := port and port.steps is None and is_open:
         epochs.forget_length()
     # Dropping and excluding may leave out whole batches.
     if is_unknown or (port and (port.on_error == "drop" or port.excluded)):

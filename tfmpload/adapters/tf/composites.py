@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import NoneType
 from typing import Any
 
 import tensorflow as tf
@@ -51,5 +52,5 @@ def _decoded(rows: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.bitcast(numbers, dtype) if dtype in _DECODED_AS else numbers
 
 
-SPECS: Makers = {RaggedParts: _ragged_spec, SparseParts: _sparse_spec}
+SPECS: Makers = {RaggedParts: _ragged_spec, SparseParts: _sparse_spec, NoneType: tf.NoneTensorSpec}
 TENSORS: Makers = {RaggedParts: _ragged, SparseParts: _sparse}

@@ -58,8 +58,7 @@ class Crossing:
         groups = stages.generated(generator, self._element_spec())
         singles = groups.unbatch() if self._copies else groups.rebatch(1)
         current = stages.quick_to_open(stages.while_flagged(singles, flag=1))
-        element_spec = self._spec.build(self._specs, composites.SPECS)
-        return stages.inline_map(current, self._deliver, element_spec)
+        return stages.inline_map(current, self._deliver, signature.element_spec(self._spec))
 
     def _stretches(self, shapes: list[Shapes]) -> list[int]:
         if shapes.count(shapes[0]) == len(shapes):
@@ -96,7 +95,8 @@ class Crossing:
         leaves, sizes = tensors[: len(self._specs)], iter(tensors[len(self._specs) :])
         for leaf, size, shape in zip(self._flat, sizes, sizes, strict=False):
             leaves[leaf] = tf.reshape(tf.slice(leaves[leaf], tf.zeros(1, tf.int64), size), shape)
-        return tf.nest.flatten(self._spec.build(leaves, composites.TENSORS))
+        batch = self._spec.build(leaves, composites.TENSORS)
+        return [each for each in tf.nest.flatten(batch) if each is not None]
 
 
 def _is_flat(leaf: Leaf, is_ragged: bool, port: Port) -> bool:

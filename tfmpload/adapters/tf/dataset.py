@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, cast
 
-import tensorflow as tf
+try:
+    import tensorflow as tf
+except ModuleNotFoundError as error:
+    if error.name != "tensorflow":
+        raise
+    raise ModuleNotFoundError(
+        "make_dataset needs TensorFlow, which is not installed. For Keras on JAX or torch, call "
+        "tfmpload.for_keras with the same arguments.",
+        name=error.name,
+    ) from None
 
+from tfmpload.adapters.arguments import REQUIRED, loader_from
 from tfmpload.adapters.tf import garbage, interrupt, iterators, signature
 from tfmpload.adapters.tf.counter import StampCounter
 from tfmpload.adapters.tf.crossing import Crossing, Element
@@ -25,14 +34,12 @@ from tfmpload.plans.sampler import OwnOrder, Sampler
 from tfmpload.samples.mismatch import is_alike
 from tfmpload.samples.spec import Spec
 
-_REQUIRED: Any = inspect.Parameter.empty
-
 
 def make_dataset(
     source: Any,
     load: Callable[[Any], Any] | str | None = None,
     *,
-    batch_size: int | None = _REQUIRED,
+    batch_size: int | None = REQUIRED,
     output_signature: Any = None,
     load_batches: bool = False,
     collate: Callable[[list[Any]], Any] | Pack | None = None,
@@ -65,41 +72,18 @@ def make_dataset(
     """
     options = dict(locals())
     del options["source"], options["output_signature"]
-    loader = _loader(source, options)
+    with loader_from("make_dataset", source, options) as loader:
+        if output_signature is not None:
+            port_of(loader).declare_spec(signature.declared(output_signature))
+        return dataset_for(loader, port_of(loader).infer_spec())
+
+
+def dataset_for(loader: Loader, spec: Spec) -> tf.data.Dataset:
+    """`spec` is what the loader holds its batches to."""
     interrupt.watch()
     garbage.watch()
     iterators.watch()
-    try:
-        return _dataset(loader, output_signature)
-    except BaseException:
-        if loader is not source:  # The traceback would keep its workers alive.
-            loader.close()
-        raise
-
-
-def _loader(source: Any, options: dict[str, Any]) -> Loader:
-    if not isinstance(source, Loader):
-        if options["batch_size"] is _REQUIRED:
-            raise TypeError(
-                "make_dataset needs batch_size: a number, or None if items are batches."
-            )
-        return Loader(source, **options)
-    defaults = {"load": None, **(make_dataset.__kwdefaults__ or {})}
-    if given := [name for name, value in options.items() if _differs(value, defaults[name])]:
-        raise TypeError(f"With a ready Loader, pass {', '.join(given)} to the Loader itself.")
-    return source
-
-
-def _differs(value: Any, default: Any) -> bool:
-    return value is not None if default is None else bool(value != default)
-
-
-def _dataset(loader: Loader, output_signature: Any) -> tf.data.Dataset:
     port = port_of(loader)
-    if output_signature is None:
-        spec = port.infer_spec()
-    else:
-        port.declare_spec(spec := signature.declared(output_signature))
     port.start_workers()
 
     dataset = _batches(loader, spec)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfmpload.adapters.tf import composites
 from tfmpload.samples.arrays import TEXT
 from tfmpload.samples.composites import RaggedParts, SparseParts
-from tfmpload.samples.spec import Branch, Leaf, Node, Spec, branch_of
+from tfmpload.samples.spec import ABSENT, Branch, Leaf, Node, Spec, branch_of
 
 
 def declared(output_signature: Any) -> Spec:
@@ -20,7 +21,13 @@ def leaf_specs(spec: Spec) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(shape, _tf_dtype(dtype)) for dtype, shape, _ in spec.leaves]
 
 
+def element_spec(spec: Spec) -> Any:
+    return spec.build(leaf_specs(spec), composites.SPECS)
+
+
 def _node(signature: Any) -> Node:
+    if signature is None or isinstance(signature, tf.NoneTensorSpec):
+        return ABSENT
     if isinstance(signature, tf.TensorSpec):
         return _leaf(signature.dtype, signature.shape)
     if isinstance(signature, (tf.RaggedTensorSpec, tf.SparseTensorSpec)):

@@ -96,7 +96,8 @@ def _traced(function: Callable[..., Any], dataset: tf.data.Dataset) -> Any:
 
 def _outputs(spec: Any) -> dict[str, list[Any]]:
     variant = tf.TensorSpec(None, tf.variant)
-    leaves = [s if isinstance(s, tf.TensorSpec) else variant for s in tf.nest.flatten(spec)]
+    present = [each for each in tf.nest.flatten(spec) if not isinstance(each, tf.NoneTensorSpec)]
+    leaves = [each if isinstance(each, tf.TensorSpec) else variant for each in present]
     return {
         "output_types": [leaf.dtype for leaf in leaves],
         "output_shapes": [leaf.shape for leaf in leaves],

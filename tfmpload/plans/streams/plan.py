@@ -52,6 +52,12 @@ class StreamPlan(HistoryPlan, Plan):
     def item_bytes(self) -> int:
         return track.batch_bytes if (track := self._track) else 0
 
+    def expected_steps(self) -> int | None:
+        """An iterable's `len` may be an estimate, so it decides nothing else."""
+        if self.config.is_mix or (length := self.config.streams[0].stated_length()) is None:
+            return super().expected_steps()
+        return length // self.stride if self.config.drop_remainder else -(-length // self.stride)
+
     def attach(self, position: At, buffer: Buffer) -> bool:
         if is_new := self._track is None or not self._track.reaches(position, buffer):
             self.detach()

@@ -68,6 +68,13 @@ class Stream(checks.Settled):
             f"<{'Endless stream' if self.endless else 'Stream'} of {count} part{'s' * (count > 1)}>"
         )
 
+    def stated_length(self) -> int | None:
+        """The `len` of the iterable that was given as the source, if it has one."""
+        try:
+            return len(self.iterable)
+        except (TypeError, NotImplementedError):
+            return None
+
 
 def as_stream(source: Any) -> Stream | None:
     """None for a source that has `len()` and `[i]`, or is no source at all."""

@@ -11,7 +11,6 @@ import keras
 import numpy as np
 
 from tfmpload.adapters.keras import internals
-from tfmpload.loader import Loader
 
 Batches = Iterator[Any]
 Access = tuple[Callable[[], Any], Callable[[Any], object]]  # Reads some state, and sets it.
@@ -44,12 +43,14 @@ class Backend:
 
     # For `for_keras`.
 
-    def dataset(self, loader: Loader) -> Any:
-        """Something that Keras takes by itself. With None, it gets `tensors`."""
-        return None
+    reads_tf_data = False  # If not, Keras gets `tensors`.
 
     def tensors(self, batches: Batches, *, may_read_ahead: bool) -> Batches:
         return batches
+
+    def guarded(self, steps: internals.Steps) -> internals.Steps:
+        """The same steps, in which an error from the data leaves the model as it was."""
+        return steps
 
     # For the callbacks.
 

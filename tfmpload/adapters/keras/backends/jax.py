@@ -6,7 +6,7 @@ so the callbacks use that only to save.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -19,6 +19,9 @@ from tfmpload.adapters.keras.distributed.jax import placed, to_host
 
 class Jax(Backend):
     dead_ends = (jax.Array,)
+
+    def guarded(self, steps: internals.Steps) -> internals.Steps:
+        return internals.running_with(steps, _fetching_first)
 
     def value_of(self, variable: Any) -> Any:
         return to_host(variable.value) if _spans_processes(variable) else super().value_of(variable)
@@ -38,6 +41,13 @@ class Jax(Backend):
         attributes["train_function"] = once
         fit.hide_next_step()
         return [(0, 0, None)]
+
+
+def _fetching_first(call: internals.Call, function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(state: Any, iterator: Any) -> Any:
+        return function(state, internals.fetch(call, state, iterator).as_it_came())
+
+    return run
 
 
 def _spans_processes(variable: Any) -> bool:

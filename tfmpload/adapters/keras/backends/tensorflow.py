@@ -15,11 +15,10 @@ from tfmpload.adapters.keras.backends.base import Access, Backend
 from tfmpload.adapters.keras.backends.graphs import StepsByShape
 from tfmpload.adapters.keras.backends.stopwatch import Stopwatch
 from tfmpload.adapters.keras.random_ops import is_random_op
-from tfmpload.adapters.tf.dataset import make_dataset
-from tfmpload.loader import Loader
 
 
 class TensorFlow(Backend):
+    reads_tf_data = True
     variable_types = (tf.Variable,)
     dead_ends = (
         tf.Tensor,
@@ -32,9 +31,6 @@ class TensorFlow(Backend):
         tf.distribute.DistributedDataset,
         tf.types.experimental.ConcreteFunction,
     )
-
-    def dataset(self, loader: Loader) -> Any:
-        return make_dataset(loader)
 
     def stopwatch(self, model: Any) -> Any:
         return Stopwatch(model)

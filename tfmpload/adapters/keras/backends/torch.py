@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import torch
 
+from tfmpload.adapters.keras import internals
 from tfmpload.adapters.keras.backends.base import Access, Backend, Batches
 from tfmpload.samples.composites import is_sparse
 
@@ -44,7 +45,7 @@ class Torch(Backend):
             with keras.device(str(device)), torch.cuda.stream(stream):
                 tensors = _converted(batch)
             stream.synchronize()  # Only then may the batch's slot be reused.
-            keras.tree.map_structure(lambda tensor: tensor.record_stream(steps), tensors)
+            internals.map_arrays(lambda tensor: tensor.record_stream(steps), tensors)
             return tensors
 
         return one_ahead(map(copied, batches))
@@ -134,7 +135,7 @@ def one_ahead(batches: Batches) -> Batches:
 
 
 def _converted(batch: Any) -> Any:
-    return keras.tree.map_structure(_tensor, batch)
+    return internals.map_arrays(_tensor, batch)
 
 
 def _tensor(array: Any) -> Any:

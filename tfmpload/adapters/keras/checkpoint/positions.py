@@ -6,7 +6,7 @@ import math
 
 from tfmpload.adapters.keras import internals
 from tfmpload.adapters.keras.checkpoint.archive import State
-from tfmpload.adapters.keras.data import KerasData
+from tfmpload.adapters.keras.result import KerasData
 from tfmpload.adapters.origin import origin
 from tfmpload.cursor.passes import Bookmark
 from tfmpload.cursor.status.fields import Place, Status

@@ -171,7 +171,7 @@ class FitFollower(keras.callbacks.Callback):  # type: ignore[misc]
     def _save(self, read: Callable[[], State]) -> None:
         if not self._has_saved:
             self._has_saved = True
-            if text := random_ops.notice(self._random_ops, self._fit.data):
+            if text := random_ops.notice(self._random_ops, internals.dataset_of(self._fit.adapter)):
                 self._port.say(text)
         self._saver.save(read)
         self._saved_at = time.monotonic()

@@ -66,13 +66,7 @@ class JaxProcesses(Processes):
 
         def run(state: Any, iterator: Any) -> Any:
             nonlocal logs
-            try:
-                execution = internals.Execution(model, iterator)
-            except StopIteration:
-                raise
-            except BaseException:
-                internals.put_back(call, state)
-                raise
+            execution = internals.fetch(call, state, iterator)
             steps = [next_step() for _ in range(execution.count)]
             if all(step.is_even for step in steps) and not (predicts and self.count > 1):
                 logs, state = function(state, execution.as_it_came())

@@ -6,6 +6,7 @@ step where that fails, it gets a batch that fits, and `Processes.run_steps` does
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -59,25 +60,8 @@ class Lockstep:
 
     def running(self, steps: internals.Steps) -> internals.Steps:
         """Keras's loop over these steps runs them through `Processes.run_steps`."""
-        call = internals.running_call()
-        if call is None or (function := getattr(call.model, call.function_name)) is None:
-            yield from steps
-            return
-        run = self._processes.run_steps(call, function, lambda: self._steps.popleft())
-        data = None
-
-        def standing_in(*arguments: Any) -> Any:  # A callback may call `train_on_batch`.
-            return (run if arguments[-1] is data else function)(*arguments)
-
-        attributes = vars(call.model)
-        attributes[call.function_name] = standing_in
-        try:
-            for step in steps:
-                data = step[-1]
-                yield step
-        finally:
-            if attributes[call.function_name] is standing_in:
-                attributes[call.function_name] = function
+        run = functools.partial(self._processes.run_steps, next_step=lambda: self._steps.popleft())
+        return internals.running_with(steps, run)
 
     def _next(self, batches: Iterator[Any], *, is_first: bool) -> tuple[Any, Array]:
         """This process's batch, and for each process its rows and digests of shapes and values."""
@@ -151,8 +135,11 @@ class Lockstep:
             )
             for leaf, *forms in zip(leaves, *found, strict=True)
         ]
-        pair = Pad(self._collate.value)([batch, keras.tree.pack_sequence_as(batch, largest)])
-        return keras.tree.map_structure(lambda leaf: np.asarray(leaf)[0], pair)
+        blanks = iter(largest)
+        pair = Pad(self._collate.value)(
+            [batch, internals.map_arrays(lambda _: next(blanks), batch)]
+        )
+        return internals.map_arrays(lambda leaf: np.asarray(leaf)[0], pair)
 
 
 def _leaves(batch: Any) -> list[Any]:
@@ -160,11 +147,11 @@ def _leaves(batch: Any) -> list[Any]:
 
 
 def _dense(batch: Any) -> Any:
-    return keras.tree.map_structure(lambda a: a.toarray() if is_sparse(a) else np.asarray(a), batch)
+    return internals.map_arrays(lambda a: a.toarray() if is_sparse(a) else np.asarray(a), batch)
 
 
 def _blank(batch: Any, rows: int) -> Any:
-    return keras.tree.map_structure(lambda a: np.zeros((rows, *a.shape[1:]), a.dtype), batch)
+    return internals.map_arrays(lambda a: np.zeros((rows, *a.shape[1:]), a.dtype), batch)
 
 
 def _digest(leaves: list[Any]) -> int:

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import keras
 import numpy as np
 from numpy.typing import NDArray
 
@@ -41,11 +40,11 @@ class Step(NamedTuple):
             rows = slice(None if any(self.rows) else 0)
         else:
             rows = slice(sum(self.rows[:own]), sum(self.rows[: own + 1]))
-        return keras.tree.map_structure(lambda leaf: leaf[rows], outputs)
+        return internals.map_arrays(lambda leaf: leaf[rows], outputs)
 
 
 def joined(batches: list[Any]) -> Any:
-    return keras.tree.map_structure(lambda *leaves: np.concatenate(leaves), *batches)
+    return internals.map_arrays(lambda *leaves: np.concatenate(leaves), *batches)
 
 
 class Processes:

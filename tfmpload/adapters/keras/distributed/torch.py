@@ -66,7 +66,7 @@ class TorchProcesses(Processes):
             for batch in batches:
                 step = next_step()
                 own = function([self._batch_of(step, batch)])
-                own = keras.tree.map_structure(keras.ops.convert_to_numpy, own)
+                own = internals.map_arrays(keras.ops.convert_to_numpy, own)
                 parts = self.gather("the outputs of a step", own)
                 pairs = zip(self.leaders, step.rows, strict=True)
                 used = [parts[each] for each, rows in pairs if rows or self.has_global_batch]
@@ -107,7 +107,7 @@ class TorchProcesses(Processes):
         from torch.distributed.tensor import DTensor, Replicate
 
         everywhere = [Replicate()] * self._mesh.ndim
-        return keras.tree.map_structure(
+        return internals.map_arrays(
             lambda leaf: DTensor.from_local(torch.as_tensor(leaf), self._mesh, everywhere),
             step.whole,
         )

@@ -105,7 +105,7 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
         if self._has_traced and self._last is None:
             self._read()
             self._epoch_start = time.perf_counter(), self._stopwatch.seconds
-        left = (self.params.get("steps") or math.inf) - batch
+        left = max((self.params.get("steps") or math.inf) - batch, 1)  # It may be an estimate.
         self._steps += int(min(self._stopwatch.model.steps_per_execution, left))
         self._stopwatch.time_next_step()
 
