@@ -31,6 +31,11 @@ def script_of(page, blocks=None):
     return script
 
 
+def unrun_code_of(page, heading):
+    """The first `py` block under a heading. It needs a library that may be missing."""
+    return next(each[2] for each in _FENCE.finditer(text_of(page).split(heading)[1]) if each[1] == "py")
+
+
 def printed_accuracy(result):
     (accuracy,) = re.findall(r"^Test accuracy: (\S+)$", result.stdout, re.MULTILINE)
     return float(accuracy)

@@ -4,7 +4,8 @@ import inspect
 import re
 
 import pytest
-from pages import PAGES, ROOT, prose_of, script_of, text_of
+from optional import needs_torch
+from pages import PAGES, ROOT, prose_of, script_of, text_of, unrun_code_of
 
 import tfmpload
 
@@ -13,6 +14,13 @@ import tfmpload
 def test_the_code_of_a_page_runs(run_forked, page):
     """The line numbers of script.py are those of the page."""
     assert run_forked(script_of(page)).returncode == 0
+
+
+@needs_torch
+def test_the_torch_recipe_resumes_to_the_same_weights(run_forked):
+    loop = unrun_code_of("docs/recipes.md", "## A plain torch loop")
+    again = "\nfirst = net.weight.clone()\n" + loop + "assert torch.equal(net.weight, first)"
+    assert run_forked(script_of("docs/recipes.md", blocks=1) + loop + again).returncode == 0
 
 
 def test_code_that_fails_is_noticed(run_forked):

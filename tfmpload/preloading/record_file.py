@@ -2,7 +2,7 @@
 
 The file starts with an entry for each number, and records are appended behind those. An entry is
 written after its record and has a checksum of its own. So whoever dies while writing leaves nothing
-that counts. docs/caching.md describes the format.
+that counts. docs/formats.md describes the format.
 """
 
 from __future__ import annotations

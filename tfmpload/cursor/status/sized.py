@@ -1,4 +1,4 @@
-"""The status of a sized source: formats 1 and 2. docs/checkpoints.md describes them."""
+"""The status of a sized source: formats 1 and 2. docs/formats.md describes them."""
 
 from __future__ import annotations
 

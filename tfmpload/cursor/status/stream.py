@@ -1,4 +1,4 @@
-"""The status of a stream, a `Mix` or `Pack`: format 3. docs/streams.md describes it."""
+"""The status of a stream, a `Mix` or `Pack`: format 3. docs/formats.md describes it."""
 
 from __future__ import annotations
 

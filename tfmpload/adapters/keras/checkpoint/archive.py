@@ -1,4 +1,4 @@
-"""A checkpoint as one zip file. docs/checkpoints.md describes the format."""
+"""A checkpoint as one zip file. docs/formats.md describes the format."""
 
 from __future__ import annotations
 
