@@ -44,8 +44,8 @@ def main():
     keras.utils.set_random_seed(0)
     images, labels = load_digits(return_X_y=True)
     training = images[:1401], labels[:1401]  # Neither part divides among the devices.
-    train = tfmpload.for_keras(tfmpload.Loader(training, load_noisy, batch_size=32, shuffle=True))
-    test = tfmpload.for_keras(tfmpload.Loader((images[1401:], labels[1401:]), load, batch_size=64))
+    train = tfmpload.for_keras(training, load_noisy, batch_size=32, shuffle=True)
+    test = tfmpload.for_keras((images[1401:], labels[1401:]), load, batch_size=64)
 
     layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]
     model = keras.Sequential([keras.Input((64,)), *layers])

@@ -33,7 +33,9 @@ def script_of(page, blocks=None):
 
 def unrun_code_of(page, heading):
     """The first `py` block under a heading. It needs a library that may be missing."""
-    return next(each[2] for each in _FENCE.finditer(text_of(page).split(heading)[1]) if each[1] == "py")
+    return next(
+        each[2] for each in _FENCE.finditer(text_of(page).split(heading)[1]) if each[1] == "py"
+    )
 
 
 def printed_accuracy(result):

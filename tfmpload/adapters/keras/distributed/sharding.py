@@ -71,7 +71,7 @@ def prepare(port: Port, processes: Processes, *, is_direct: bool) -> None:
         if not _has_known_order(port) or processes.shard[1] > order_of(plan).shard_count:
             raise ValueError(
                 "On several processes, make_dataset needs a shard, and takes no finite stream and "
-                "no sampler of your own. Pass tfmpload.for_keras(tfmpload.Loader(...)) instead."
+                "no sampler of your own. Call tfmpload.for_keras with the same arguments."
             )
         join(port, processes, processes.shard)
 
