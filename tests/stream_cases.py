@@ -169,11 +169,12 @@ def agrees(seen, stored):
 
 
 def has_all_of(status, stored):
-    """But for where a seek leads, which decides no item."""
+    """But for where a seek leads and a reader's digest, which decide no item."""
 
     def without_marks(status):
         sources = json.loads(json.dumps(status["sources"]))
         for source in sources:
+            source.pop("reader", None)
             for lane in source["lanes"].values() if source["parts"] else ():
                 del lane[3]
         return status | {"sources": sources, "states": None}

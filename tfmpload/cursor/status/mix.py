@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import types
 import zlib
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,14 +36,11 @@ def fitted(status: Status, own: Sequence[list[Status]]) -> Status:
     pairs = _pairs(saved, own)
     _check_lanes(saved, [each[0] for each in own], list(pairs))
     labels = [each.get("label", number) for number, each in enumerate(saved)]
+    new_labels = itertools.count(max(labels) + 1)
     sources = [
         {**saved[pairs[number]], "label": labels[pairs[number]]}
         if number in pairs
-        else {
-            **entries[0],
-            "lanes": AT_START,
-            "label": max(labels) + 1 + _new_before(number, pairs),
-        }
+        else {**entries[0], "lanes": AT_START, "label": next(new_labels)}
         for number, entries in enumerate(own)
     ]
     now = {before: number for number, before in pairs.items()}
@@ -67,22 +66,21 @@ def reader_digest(source: Any) -> int:
 def _pairs(saved: list[Status], own: Sequence[list[Status]]) -> dict[int, int]:
     """For each source that goes on, its number in the status."""
 
-    def are_alike(number: int, before: int, keys: tuple[str, ...]) -> bool:
-        return any(all(each.get(k) == saved[before].get(k) for k in keys) for each in own[number])
-
     pairs: dict[int, int] = {}
     for keys in [(*_IDENTITY, "content", "reader"), (*_IDENTITY, "content"), _IDENTITY]:
-        for number in range(len(own)):
-            left = [n for n in range(len(saved)) if n not in pairs.values()]
-            found = [] if number in pairs else [n for n in left if are_alike(number, n, keys)]
+        alike = defaultdict[tuple[Any, ...], deque[int]](deque)
+        for before in sorted(set(range(len(saved))) - set(pairs.values())):
+            alike[tuple(map(saved[before].get, keys))].append(before)
+        for number in sorted(set(range(len(own))) - set(pairs)):
+            found = max((alike[tuple(map(entry.get, keys))] for entry in own[number]), key=len)
             # New sources are usually added at the end. If not, the items' digests will show it.
             if len(found) > 1 and len(own) < len(saved) and "reader" not in keys:
                 raise StatusError(
                     f"The Mix has lost a source, and its source {number} may be any of the sources "
-                    f"{found} of the status. Put the lost one back, and give it the weight 0."
+                    f"{list(found)} of the status. Put the lost one back, and give it the weight 0."
                 )
             if found:
-                pairs[number] = found[0]
+                pairs[number] = found.popleft()
     if len(pairs) < min(len(own), len(saved)):
         raise StatusError(
             f"The status was saved with another number of sources, {len(saved)}, and only "
@@ -101,10 +99,6 @@ def _check_lanes(saved: list[Status], own: list[Status], kept: list[int]) -> Non
             "differs from the others'. Give a new stream the same interleave. In place of removing "
             "one, give it the weight 0."
         )
-
-
-def _new_before(number: int, pairs: dict[int, int]) -> int:
-    return sum(each not in pairs for each in range(number))
 
 
 def _renumbered(words: list[str], now: dict[int, int]) -> Iterator[str]:
