@@ -39,8 +39,7 @@ class Saboteur(threading.Thread):
         killed = set()
         while self.kills < self._wanted:
             time.sleep(self._random.uniform(0, _LONGEST_PAUSE_SECONDS))
-            # A worker that the template has yet to fork has no pid.
-            pids = [each["pid"] for each in self._loader.stats()["workers"] if each["pid"]]
+            pids = [each["pid"] for each in self._loader.stats()["workers"]]
             with contextlib.suppress(psutil.Error, IndexError):
                 worker = psutil.Process(self._random.choice(sorted(set(pids) - killed)))
                 # A loader gives up, rightly, if 20 workers in a row are killed while starting.

@@ -241,7 +241,7 @@ def test_the_first_worker_loads_a_sample_alone(make_loader, tmp_path, log, monke
     loader = make_loader(range(64), load, batch_size=8, num_workers=None, threads_per_worker=4)
     assert len(list(loader)) == 8
     assert log.numbers() == [1]
-    assert len(loader.stats()["workers"]) == 3
+    assert wait_until(lambda: len(loader.stats()["workers"]) == 3)
 
 
 def test_automatic_loaders_share_half_of_the_memory(make_loader, monkeypatch):

@@ -8,6 +8,7 @@ import signal
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import numpy as np
@@ -106,6 +107,20 @@ def test_one_import_serves_all_workers_their_replacements_and_other_loaders(make
     assert not psutil.pid_exists(importer)
 
 
+def test_stats_list_no_worker_that_has_yet_to_be_forked(make_loader, library, tmp_path):
+    gate = tmp_path / "gate"
+    library(f"import time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)")
+    loader = make_loader(range(8), pid_with_library, batch_size=2, num_workers=2)
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(loader.get_batch)
+        try:
+            wait_until(lambda: library.imports() and loader.stats()["wait_seconds"] > 0.2)
+            assert loader.stats()["workers"] == []
+        finally:
+            gate.touch()
+        assert reading.result()[0] in [each["pid"] for each in loader.stats()["workers"]]
+
+
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_a_loader_that_is_never_read_leaves_nothing(ending):
     before, descriptors = template_processes(), psutil.Process().num_fds()
@@ -171,7 +186,7 @@ def test_a_lost_template_is_replaced_and_its_workers_go_on(make_loader, tmp_path
     assert as_bytes(batches) == as_bytes(make_loader(range(60), noisy, num_workers=0, **options))
     assert wait_until(lambda: [each for each in own_templates(before) if each != template])
     assert loader.stats()["restarts"] == 1 and "sample 30" in caplog.text
-    workers = [psutil.Process(each["pid"]) for each in loader.stats()["workers"] if each["pid"]]
+    workers = [psutil.Process(each["pid"]) for each in loader.stats()["workers"]]
     loader.close()
     wait_until(lambda: all(is_gone(each.pid) for each in [template, *workers]), 3)
 

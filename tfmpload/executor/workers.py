@@ -130,9 +130,11 @@ class WorkerExecutor(Executor):
     def figures(self) -> Figures:
         if (dispatcher := self._dispatcher) is None or self.buffer is None:
             return Figures(self._earlier_restarts)
-        supervisor = dispatcher.supervisor
+        supervisor, backend = dispatcher.supervisor, dispatcher.backend
         workers = () if dispatcher.buffer.error else supervisor.records.copy()
-        pids = tuple(map(dispatcher.backend.pid, workers))
+        pids = tuple(map(backend.pid, workers))
+        if backend.shares_memory:  # On this machine, a worker without a pid does not exist yet.
+            pids = tuple(filter(None, pids))
         return Figures(self._earlier_restarts + supervisor.restarts, pids)
 
     def close(self) -> None:

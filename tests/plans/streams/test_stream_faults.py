@@ -131,7 +131,7 @@ def test_killing_workers_at_random_changes_no_byte(make_loader):
     for step, batch in enumerate(loader):
         got.append(batch)
         if step % 18 == 9:
-            os.kill(pid := chance.choice(pids()), 9)
+            os.kill(pid := chance.choice(wait_until(pids)), 9)
             wait_until(lambda pid=pid: pid not in pids())
     assert as_bytes(got) == as_bytes(made(0)) and loader.stats()["restarts"] >= 5
 

@@ -82,7 +82,7 @@ class Reading:
             trainer_cpu=trainer_cpu,
             worker_cpu=worker_cpu,
             worker_memory=sum(each["memory"] or 0 for each in stats["workers"]),
-            workers=len(stats["workers"]),
+            workers=len(stats["workers"] or before.workers),  # The only one may just have died.
             threads_per_worker=stats["threads_per_worker"],
             cpus=stats["cpus"],
             is_remote=None in self.workers,
