@@ -3,9 +3,11 @@
 import collections
 import copy
 import dataclasses
+import gc
 import json
 import os
 import random
+import tracemalloc
 import types
 
 import numpy as np
@@ -77,6 +79,19 @@ def test_a_worker_holds_little_of_a_large_source(make_loader, make):
     for _ in range(20):
         assert loader.get_batch().tolist() == alone.get_batch().tolist()
     assert loader.stats()["workers"][0]["memory"] < 60 << 20
+
+
+def test_the_trainer_keeps_no_copy_of_a_long_list(make_loader):
+    paths = [f"{'folder/' * 40}{number}.jpg" for number in range(50_000)]
+    make_loader(paths[:8], len, batch_size=8, num_workers=1).get_batch()  # For the imports.
+    tracemalloc.start()
+    try:
+        loader = make_loader(paths, len, batch_size=8, num_workers=1)
+        assert loader.get_batch()[0] == len(paths[0])
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < sum(map(len, paths)) / 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_shared_lists_and_dicts_act_as_the_real_ones(make_loader):

@@ -118,6 +118,11 @@ class Reach:
                 self._add(visit.path, entries, visit)
                 self._add("", [("class", type(visit.value))])
 
+    def forget_values(self) -> None:
+        """Keeps only what the walk has learnt of names, modules and classes."""
+        for held in (self.visits, self._seen, self._next, self._later):
+            held.clear()
+
     def _queue_named_members(self) -> collections.deque[Visit]:
         for module in self._by_names or ():
             members = members_of(files.namespace(module))

@@ -119,6 +119,8 @@ class Shipper:
         # A worker's threads get their values and options as they start.
         of_threads = {(name, "options"): switches.options.get(name) for name in watched.per_thread}
         fixed = _open_files(usage) | of_threads | {(): pickle.dumps(per_thread)}
+        for reach in (usage.reach, usage.used):  # The watch must not keep the packed source alive.
+            reach.forget_values()
         return shipment, taken, usage, fixed
 
 
