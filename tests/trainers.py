@@ -102,7 +102,9 @@ def _join(rank, count, devices, port, meeting):
         return
     import jax
 
-    jax.config.update("jax_num_cpu_devices", devices)
+    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={devices}"
+    if count > 1:  # An older JAX has none by default.
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
     address = f"127.0.0.1:{port}"
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}

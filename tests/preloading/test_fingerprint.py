@@ -107,7 +107,7 @@ def test_a_function_of_numbas_counts_as_its_code():
 
 def test_reading_a_librarys_object_does_not_change_it(tmp_path):
     zarr = pytest.importorskip("zarr")
-    zarr.create_array(tmp_path, shape=(4,), dtype="int8")[:] = 1
+    zarr.zeros(4, store=str(tmp_path), dtype="int8")[:] = 1
     before = fingerprint(source := as_source(zarr.open_array(tmp_path)), int)
     assert source[0] == 1 and fingerprint(source, int) == before
 
@@ -178,14 +178,14 @@ def golden_cases(folder):
     """
     import pandas
     import pyarrow
-    import zarr
 
     names = pandas.Series(["a", "b"], dtype=object)
     stored = tfmpload.preload([1], abs, path=folder / "inner.h5", num_workers=0)
     instances = [tfmpload.Pad(1, 8), tfmpload.preload([1], abs, num_workers=0)]
     instances += [tfmpload.Balanced([0, 1]), tfmpload.Blocks([2]), tfmpload.Weighted([1, 2])]
     instances += [tfmpload.Buckets([1, 2]), tfmpload.Pack(8), tfmpload.Ragged(True)]
-    tables = pyarrow.table({"x": [1]}), zarr.zeros(2)
+    without_len = type("Array", (), {"shape": (2,), "__getitem__": abs})()  # Like Zarr 3's.
+    tables = pyarrow.table({"x": [1]}), without_len
     instances += [type(as_source(table))([1, 2]) for table in tables]
     padded, ragged = tfmpload.Pad()([[1]]), tfmpload.Ragged()([np.ones(1)])
     info = tfmpload.preload([0], lambda _: tfmpload.sample_info(), num_workers=0)[0]

@@ -228,7 +228,7 @@ def test_an_hdf5_file_that_load_opens_is_followed(num_workers):
 @both
 def test_a_rewritten_array_is_followed(run):
     zarr = pytest.importorskip("zarr")
-    array, items = zarr.create_array("z", shape=(COUNT,), chunks=(4,), dtype="i8"), np.arange(COUNT)
+    array, items = zarr.zeros(COUNT, store="z", chunks=(4,), dtype="i8"), np.arange(COUNT)
     for changed in (slice(None), slice(None), CHANGED):
         items[changed] += 1
         array[changed] = items[changed]

@@ -171,7 +171,7 @@ def test_chunked_arrays_and_masked_arrays_with_nothing_masked_give_their_rows(ma
 
     values = np.arange(8).reshape(4, 2)
     chunked = pa.chunked_array([values[:1].tolist(), values[1:].tolist()])
-    stored = zarr.create_array({}, data=values, chunks=(3, 1))
+    stored = zarr.array(values, chunks=(3, 1))
     columns = chunked, stored, np.ma.masked_array(values, False)
     batch = make_loader(columns, batch_size=4, num_workers=0).get_batch()
     assert as_bytes([batch]) == as_bytes([(values,) * 3])

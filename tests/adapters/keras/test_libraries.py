@@ -18,7 +18,8 @@ WORDS = ["red", "green", "blue"] * 7 + ["rare"]
 
 
 def test_normalization_adapts_to_every_sample():
-    for source, axis, values in [((X, X[:, 0]), -1, X), (X[:, 0], None, X[:, 0])]:
+    labelled = X if keras.__version__.startswith("3.12.") else (X, X[:, 0])  # It takes no labels.
+    for source, axis, values in [(labelled, -1, X), (X[:, 0], None, X[:, 0])]:
         (layer := keras.layers.Normalization(axis)).adapt(for_keras(source, **INLINE))
         assert np.allclose(np.ravel(layer.mean), values.mean(0), atol=1e-5)
         assert np.allclose(np.ravel(layer.variance), values.var(0), atol=1e-4)

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from tfmpload.samples.composites import Makers, RaggedParts, SparseParts
 
+NoneSpec = type(tf.type_spec_from_value(None))  # TensorFlow 2.16 has no public name for it.
+
 _DECODED_AS = {tf.uint32: tf.int32, tf.uint64: tf.int64}
 
 
@@ -52,5 +54,5 @@ def _decoded(rows: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.bitcast(numbers, dtype) if dtype in _DECODED_AS else numbers
 
 
-SPECS: Makers = {RaggedParts: _ragged_spec, SparseParts: _sparse_spec, NoneType: tf.NoneTensorSpec}
+SPECS: Makers = {RaggedParts: _ragged_spec, SparseParts: _sparse_spec, NoneType: NoneSpec}
 TENSORS: Makers = {RaggedParts: _ragged, SparseParts: _sparse}

@@ -26,7 +26,7 @@ def element_spec(spec: Spec) -> Any:
 
 
 def _node(signature: Any) -> Node:
-    if signature is None or isinstance(signature, tf.NoneTensorSpec):
+    if signature is None or isinstance(signature, composites.NoneSpec):
         return ABSENT
     if isinstance(signature, tf.TensorSpec):
         return _leaf(signature.dtype, signature.shape)

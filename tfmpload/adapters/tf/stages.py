@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmpload.adapters.tf.composites import encoded
+from tfmpload.adapters.tf.composites import NoneSpec, encoded
 
 # tf.data runs a function with this attribute as it is, on the iterator's own device.
 _UNOPTIMIZED = "experimental_ints_on_device"
@@ -96,7 +96,7 @@ def _traced(function: Callable[..., Any], dataset: tf.data.Dataset) -> Any:
 
 def _outputs(spec: Any) -> dict[str, list[Any]]:
     variant = tf.TensorSpec(None, tf.variant)
-    present = [each for each in tf.nest.flatten(spec) if not isinstance(each, tf.NoneTensorSpec)]
+    present = [each for each in tf.nest.flatten(spec) if not isinstance(each, NoneSpec)]
     leaves = [each if isinstance(each, tf.TensorSpec) else variant for each in present]
     return {
         "output_types": [leaf.dtype for leaf in leaves],

@@ -58,7 +58,8 @@ def test_on_one_device(run_forked):
 
 
 def test_on_several_devices(start):
-    check(output_of(start(KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="4")))
+    flags = "--xla_force_host_platform_device_count=4"
+    check(output_of(start(KERAS_BACKEND="jax", XLA_FLAGS=flags)))
 
 
 def test_in_processes_of_jax(start):
@@ -68,6 +69,7 @@ def test_in_processes_of_jax(start):
         "KERAS_DISTRIBUTION_JOB_ADDRESSES": address,
         "KERAS_DISTRIBUTION_NUM_PROCESSES": "2",
         "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo",
         "JAX_LOCAL_DEVICE_IDS": "0",  # With all that given, JAX looks for no cluster.
     }
     check(output_of(*[start(**variables, KERAS_DISTRIBUTION_PROCESS_ID=n) for n in "01"]), 2)
