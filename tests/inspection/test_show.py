@@ -35,6 +35,13 @@ def test_photos_have_their_names_and_labels(show):
     assert panels[0].images[0].get_array().shape == (16, 24, 3)
 
 
+def test_the_caption_of_a_narrow_picture_stays_inside_the_figure(show):
+    paths = [f"some/long/folder/take {number}.wav" for number in range(12)]
+    figure, panels = show(paths, lambda _: np.zeros((256, 64, 3), np.uint8), batch_size=12)
+    figure.draw_without_rendering()
+    assert max(axes._left_title.get_window_extent().x1 for axes in panels) <= figure.bbox.x1
+
+
 def test_a_row_with_nan_is_shown_though_the_batch_is_large(show):
     def load(item):
         image = np.moveaxis(photo(dtype=np.float32) / 127.5 - 1, 2, 0)

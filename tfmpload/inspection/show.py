@@ -112,6 +112,7 @@ def _grid(batch: _Batch, drawn: list[Column]) -> tuple[NotebookFigure, int]:
         if len(others) == 1 and others[0].name == "part 1":  # As in Keras's (x, y).
             labels = [labels[0].replace("part 1", "label", 1)]
         caption = "\n".join([batch.name(row, characters), *(line[:characters] for line in labels)])
+        own[0].set_anchor("W")  # Or a narrow picture's caption would start in the middle.
         own[0].set_title(caption, loc="left", color=batch.color(row), **_PLAIN)
     for axes in grid[len(rows) * panels :]:
         axes.set_axis_off()
