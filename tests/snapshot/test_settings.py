@@ -653,6 +653,7 @@ def test_annotations_may_name_what_is_not_defined(write, run_script):
 
 
 def test_a_module_with_a_class_of_its_own(seen):
+    pytest.importorskip("zarr", minversion="3")  # Earlier ones have plain modules.
     script = """
         import types, zarr.storage
         assert type(zarr.storage) is not types.ModuleType

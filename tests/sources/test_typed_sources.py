@@ -13,6 +13,10 @@ import tfmpload
 VALUES = np.arange(144, dtype=np.int16).reshape(6, 2, 3, 4)
 TIMES = [1_700_000_000.0 + second for second in range(6)]  # float32 can't tell them apart.
 
+needs_arrow_protocol = pytest.mark.skipif(
+    not hasattr(xarray.DataArray, "__arrow_c_stream__"), reason="this xarray shows Arrow no rows"
+)
+
 
 @pytest.fixture
 def whole(make_loader):
@@ -54,6 +58,7 @@ def test_load_gets_an_xarray_row_with_its_labels_and_may_change_it(whole):
     assert same(source.values, VALUES)
 
 
+@needs_arrow_protocol
 @pytest.mark.parametrize("form", [lambda array: array, xarray.DataArray.to_dataset])
 def test_other_rows_of_an_xarray_source_are_refused_beside_an_unchanged_array(make_loader, form):
     scales = np.arange(20)
@@ -159,8 +164,8 @@ def test_a_hugging_face_format_or_the_users_code_decides_for_itself(whole):
 @pytest.mark.parametrize(
     ("source", "digest"),
     [
-        (maps, "61fd0a6abe535629"),
-        (lambda: maps()[:, 0, 0, 0], "ea848d0fad664daf"),
+        pytest.param(maps, "61fd0a6abe535629", marks=needs_arrow_protocol),
+        pytest.param(lambda: maps()[:, 0, 0, 0], "ea848d0fad664daf", marks=needs_arrow_protocol),
         (lambda: pa.table({"x": tensors([2, 0, 1])}), "e660c03a11d935ce"),
         (hugging_face, "2c5faa8662596579"),
     ],

@@ -56,6 +56,7 @@ def test_exclude_from_a_callback_takes_back_what_was_read_ahead(
     expected[[1, 8, 9, 10, 11, 40]] = [1, 0, 0, 0, 0, 0]
     assert counts_in(model) == expected.tolist()
     assert seen == [list(range(first, first + 4)) for first in (0, 4, 12, 16)]
+    assert int(model.optimizer.iterations) == 30
 
 
 def test_predict_gives_no_row_for_an_excluded_sample_and_refuses_a_stand_in(make_loader):

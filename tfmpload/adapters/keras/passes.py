@@ -66,6 +66,7 @@ def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
     if not found or caller not in ("fit", "evaluate", "predict", "build"):
         return None
     if caller == "fit":
+        steps = uncapped.minding_exclusions(epochs, steps, port_of(found[0].loader))
         steps = _training(epochs, steps, found)
     else:
         steps = _aside(epochs, steps, found, is_look=caller == "build")

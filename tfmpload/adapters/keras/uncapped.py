@@ -26,6 +26,17 @@ def lift_cap(port: Port) -> None:
         )
 
 
+def minding_exclusions(
+    epochs: internals.Epochs, steps: internals.Steps, port: Port
+) -> internals.Steps:
+    """A callback's first `exclude` may shorten the epoch that is under way."""
+    is_noted = bool(port.excluded)
+    for step in steps:
+        if not is_noted and (is_noted := bool(port.excluded)):
+            _uncap(epochs)
+        yield step
+
+
 def _uncap(epochs: internals.Epochs) -> None:
     found = origin(epochs.dataset)
     port = found and port_of(found.loader)
