@@ -20,6 +20,7 @@ def inline(source, load=None, **options):
     return Loader(source, load, **{"batch_size": 10, "num_workers": 0, "seed": 0, **options})
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.sampled_from([0, 1e-3, 0.1, 1 / 3, 1, 2, 50]), min_size=1, max_size=12).filter(any)

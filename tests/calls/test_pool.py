@@ -166,6 +166,7 @@ def test_an_item_that_always_crashes_is_named(make_pool):
     assert "exit code 3" in str(error)
 
 
+@pytest.mark.slow
 def test_an_item_that_hangs_times_out(make_pool):
     error, one = make_pool(lambda item: item or hang(), timeout=1).map([0, 1], on_error="return")
     assert isinstance(error, tfmpload.SampleTimeout)

@@ -47,6 +47,7 @@ def test_a_stand_in_keeps_a_batch_full(make_loader, options, is_stream):
     assert not set(items) & set(gone) and np.array_equal(draws, expected)
 
 
+@pytest.mark.slow
 def test_no_excluded_sample_stands_in_for_a_bad_one(make_loader):
     loader = make_loader(range(60), lambda n: 1 // bool(n) * n, batch_size=6, on_error="replace")
     loader.exclude(range(2, 60))

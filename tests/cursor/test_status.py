@@ -15,6 +15,7 @@ import tfmpload
 from tfmpload import SampleError, StatusError
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.data(), st.integers(1, 30), st.integers(1, 7), st.integers(1, 3))
 def test_a_status_gives_exactly_the_rest_of_the_stream(data, length, batch_size, shards):
@@ -51,6 +52,7 @@ def test_a_status_counts_what_was_handed_over_and_moves_workers_that_have_loaded
         assert as_bytes(second.get_batch() for _ in stream[taken:]) == stream[taken:]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.data(), st.integers(1, 60), st.lists(st.integers(1, 5), min_size=3, max_size=3))
 def test_each_sample_is_seen_once_however_the_shards_change(data, length, batch_sizes):

@@ -23,6 +23,7 @@ async def noisy(item):
     return first, *await asyncio.create_task(in_own_task())
 
 
+@pytest.mark.slow
 def test_rng_and_sample_info_are_those_of_an_ordinary_load(make_loader, caplog):
     def ordinary(item):
         return tfmpload.rng().random(), tfmpload.rng().random(), item
@@ -58,6 +59,7 @@ def test_so_many_calls_are_in_flight_on_the_loop_of_setup(make_loader, threads, 
     )
 
 
+@pytest.mark.slow
 def test_retries_timeouts_and_crashes_are_handled_as_for_any_load(make_loader, tmp_path):
     async def load(item):
         await asyncio.sleep(3600 if item == 7 else 0)
@@ -87,6 +89,7 @@ def test_it_runs_in_the_caller_under_a_running_loop_and_behind_a_cache(make_load
     assert asyncio.run(cell())[2].tolist() == [0]
 
 
+@pytest.mark.slow
 def test_the_other_generators_draw_as_in_an_ordinary_load(make_loader, caplog):
     held = np.random.default_rng(0)
 

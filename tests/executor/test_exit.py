@@ -229,6 +229,7 @@ def test_memory_goes_back_to_the_system_when_kept_batches_are_dropped(make_loade
     assert shared_bytes() - before < 32 * 10**7
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_is_no_limit(tmp_path):
     shrink = [
         "unshare",
@@ -330,6 +331,7 @@ def test_collecting_an_abandoned_iterator_while_it_prefetches_is_no_deadlock(run
     assert result.stdout == "True\n8\n"
 
 
+@pytest.mark.slow
 def test_closing_busy_workers_with_threads_and_collate_prints_nothing(run_script):
     result = run_script("""
         import numpy as np, tfmpload

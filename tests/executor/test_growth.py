@@ -61,6 +61,7 @@ def test_a_load_that_waits_gets_more_workers_than_cores_and_no_threads(make_load
     assert items == list(range(len(items))) and loader.stats()["threads_per_worker"] == 1
 
 
+@pytest.mark.slow
 def test_readers_that_wait_move_to_workers_that_are_added(make_loader, monkeypatch):
     def read(_):
         for _ in range(5):

@@ -172,6 +172,7 @@ def test_stream_is_unchanged_when_a_sample_hangs_once(read, clean, tmp_path):
     assert as_bytes(read(load, timeout=0.5)) == clean
 
 
+@pytest.mark.slow
 def test_a_thread_that_holds_the_gil_is_told_from_those_that_it_blocks(make_loader):
     def load(item):
         time.sleep(0.05)
@@ -204,6 +205,7 @@ def test_without_a_timeout_a_hang_is_reported_once(read, clean, caplog, tmp_path
     assert "in wait_for_the_warning" in warning
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_is_replaced_under_a_timeout(make_loader):
     loader = make_loader(range(40), batch_size=4, timeout=0.5, capacity=1, num_workers=1)
     batches = [loader.get_batch()]
@@ -212,6 +214,7 @@ def test_a_stopped_worker_is_replaced_under_a_timeout(make_loader):
     assert np.concatenate(batches).tolist() == list(range(40))
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stopped_between_retries_is_replaced_under_a_timeout(
     make_loader, tmp_path
 ):
@@ -232,6 +235,7 @@ def test_a_slow_start_is_reported_and_does_no_harm(make_loader, caplog, monkeypa
     assert any("still starting" in text for text in warnings_in(caplog))
 
 
+@pytest.mark.slow
 def test_a_seek_gets_past_a_sample_that_hangs(make_loader, log):
     def load(item):
         if (item, tfmpload.sample_info().epoch) == (4, 0):
@@ -259,6 +263,7 @@ def test_retries_give_the_stream_without_the_fault(read, clean, tmp_path):
     assert len(list(tmp_path.iterdir())) == 8
 
 
+@pytest.mark.slow
 def test_retries_run_out_and_their_pauses_dont_count_as_a_timeout(make_loader, log):
     def load(item):
         log.add(np.random.rand())

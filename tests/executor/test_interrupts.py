@@ -184,6 +184,7 @@ def test_a_pool_that_load_has_made_leaves_nothing_in_dev_shm(run_script, log, li
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 @needs_posix
 def test_ctrl_c_twice_or_while_workers_start_leaves_no_worker_and_no_descriptor(run_script):
     script = """

@@ -170,6 +170,7 @@ def test_each_worker_loads_exactly_as_many_samples_at_once_as_it_has_threads(mak
     assert np.concatenate(batches).tolist() == list(range(96))
 
 
+@pytest.mark.slow
 def test_many_tiny_batches_change_neither_stream_nor_status(make_loader):
     loader, inline = (
         make_loader(range(4003), noisy, batch_size=4, shuffle=True, seed=0, num_workers=n)
@@ -295,6 +296,7 @@ def test_cgroup_limits_and_affinity_count(tmp_path, monkeypatch, files):
     assert resources.usable_cpus() == 2
 
 
+@pytest.mark.slow
 def test_nothing_wakes_up_while_the_buffer_is_full(make_loader):
     loader = make_loader(range(1000), noisy, batch_size=4, capacity=3, timeout=5)
     loader.get_batch()

@@ -90,6 +90,7 @@ def own_templates(before):
     return [each for each in template_processes() if each not in before]
 
 
+@pytest.mark.slow
 def test_one_import_serves_all_workers_their_replacements_and_other_loaders(make_loader, library):
     library()
     before = template_processes()
@@ -410,6 +411,7 @@ def test_workers_are_forks_also_where_blas_has_threads(both_ways, monkeypatch):
     assert both_ways(script) == ([400] * 4, True)
 
 
+@pytest.mark.slow
 def test_the_memory_of_a_library_counts_once(make_loader, library, monkeypatch):
     library("table = b'x' * (200 << 20)")
     monkeypatch.setattr("tfmpload.executor.resources.usable_cpus", lambda: 4)
@@ -473,6 +475,7 @@ REAL = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_real_libraries_give_the_same_bytes_both_ways(both_ways, monkeypatch, tmp_path):
     for name in ("albumentations", "av", "jax", "numba", "polars", "torch"):

@@ -199,6 +199,7 @@ def golden_cases(folder):
     return cases
 
 
+@pytest.mark.slow
 def test_it_never_changes_when_a_class_or_function_of_tfmpload_moves(tmp_path):
     cases = golden_cases(tmp_path).items()
     for digest in (released_fingerprint, fingerprint):

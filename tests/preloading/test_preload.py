@@ -233,6 +233,7 @@ def test_a_killed_run_leaves_no_file_and_the_next_one_tidies_up(run_script, targ
     assert os.listdir(target.parent) == [target.name]
 
 
+@pytest.mark.slow
 def test_two_processes_at_once_both_succeed(run_script, tmp_path, target):
     script = tmp_path / "both.py"
     script.write_text(

@@ -111,6 +111,7 @@ def test_a_generator_that_is_made_at_first_use(seed):
     assert_exact(make_load)
 
 
+@pytest.mark.slow
 def test_an_unseeded_generator_that_a_rare_sample_makes_and_keeps():
     def make_load():
         kept = []
@@ -235,6 +236,7 @@ def test_a_generator_in_the_users_module_is_one_object_under_all_its_names(run_s
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 def test_albumentations(caplog):
     import albumentations
 
@@ -255,6 +257,7 @@ def test_opencvs_own_generator():
     assert_exact(lambda: lambda item: cv2.randn(np.zeros(4), 0, 1), workers=(0, 2))
 
 
+@pytest.mark.slow
 @needs_torch
 def test_a_torch_generator():
     import torch
@@ -348,6 +351,7 @@ def test_many_items_may_share_a_few_generators(make_loader, caplog, num_workers)
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_too_many_generators_are_refused(make_loader):
     held = [np.random.PCG64(seed) for seed in range(51_000)]
     with pytest.raises(tfmpload.WorkerError, match="more random generators than can be seeded"):
@@ -368,6 +372,7 @@ def test_numbas_generators():
     assert jitter() == expected
 
 
+@pytest.mark.slow
 def test_a_reseed_without_a_value_draws_from_the_sample():
     reseed = random.seed
 

@@ -754,6 +754,7 @@ def test_the_configuration_of_libraries(seen):
     assert seen(script) == ("(1000000, 2, 'MINE', 'patched', 33.0, True, 2)", "")
 
 
+@pytest.mark.slow
 @needs_torch
 def test_the_configuration_of_torch(seen):
     script = """

@@ -81,6 +81,7 @@ def test_a_worker_holds_little_of_a_large_source(make_loader, make):
     assert loader.stats()["workers"][0]["memory"] < 60 << 20
 
 
+@pytest.mark.slow
 def test_the_trainer_keeps_no_copy_of_a_long_list(make_loader):
     paths = [f"{'folder/' * 40}{number}.jpg" for number in range(50_000)]
     make_loader(paths[:8], len, batch_size=8, num_workers=1).get_batch()  # For the imports.
@@ -94,6 +95,7 @@ def test_the_trainer_keeps_no_copy_of_a_long_list(make_loader):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_shared_lists_and_dicts_act_as_the_real_ones(make_loader):
     rows = [{"n": n, "box": [n]} for n in range(80_000)]
     by_name = {f"{n}.jpg": [n] for n in range(120_000)}

@@ -161,6 +161,7 @@ def tensor_dataset(rows):
     return torch.utils.data.TensorDataset(tensor(rows))
 
 
+@pytest.mark.slow
 @needs_torch
 def test_a_torch_dataset_keeps_its_collate_fn_and_its_draws_repeat(make_loader):
     import torch

@@ -113,6 +113,7 @@ def test_a_bad_sample_gets_the_same_stand_in_on_any_workers_and_after_a_resume(
     assert got + items_of(other) == expected
 
 
+@pytest.mark.slow
 def test_killing_workers_at_random_changes_no_byte(make_loader):
     def read(part):
         for number in range(60 * part):

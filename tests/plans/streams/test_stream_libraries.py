@@ -46,6 +46,7 @@ def id_of(record):
     return record["id"]
 
 
+@pytest.mark.slow
 def test_gzipped_jsonl(check, tmp_path):
     def read(path):
         with gzip.open(path, "rt", encoding="utf-8") as lines:
@@ -56,6 +57,7 @@ def test_gzipped_jsonl(check, tmp_path):
     check(Stream(sorted(tmp_path.iterdir()), read, window=16), id_of, range(100))
 
 
+@pytest.mark.slow
 def test_parquet_by_row_group(check, tmp_path):
     def read(part):
         return parquet.ParquetFile(part[0]).read_row_group(part[1]).to_pylist()
@@ -65,6 +67,7 @@ def test_parquet_by_row_group(check, tmp_path):
     check(Stream(groups, read, window=16), id_of, range(100))
 
 
+@pytest.mark.slow
 def test_webdataset_tars(check, tmp_path, monkeypatch):
     def load(sample):
         return Image.open(io.BytesIO(sample["png"])).getpixel((0, 0))
@@ -113,6 +116,7 @@ def test_hugging_face_steps_that_span_shards_resume_exactly(make_loader, hugging
     assert resumed(shuffled) == list(map(id_of, shuffled))
 
 
+@pytest.mark.slow
 @needs_torch
 def test_a_torch_iterable_dataset(check):
     import torch

@@ -313,6 +313,7 @@ def test_a_count_that_cannot_be_carried_on_is_refused():
         list(Loader(Counted(), **INLINE))
 
 
+@pytest.mark.slow
 @needs_torch
 def test_a_torch_dataset_is_told_that_it_is_the_only_worker(make_loader):
     import torch
@@ -349,6 +350,7 @@ class Buffered:
         self.place = state["place"]
 
 
+@pytest.mark.slow
 def test_a_seek_is_not_trusted_for_one_item_that_matches():
     loader, resumed = (Loader(Buffered(), batch_size=7, num_workers=0) for _ in range(2))
     whole = list(Buffered())
@@ -378,6 +380,7 @@ def unrepeatable(kind, folder):
     return webdataset.WebDataset(write_tars(folder), shardshuffle=False).shuffle(75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["in place", "tf.data", "webdataset"])
 def test_a_stream_that_is_not_repeatable_trains_but_gives_no_status_midway(
     make_loader, tmp_path, kind

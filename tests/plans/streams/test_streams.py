@@ -120,6 +120,7 @@ def test_sample_info_gives_the_part_the_number_and_the_epoch():
     ]
 
 
+@pytest.mark.slow
 def test_the_other_arguments_do_what_they_do_for_a_sized_source(make_loader):
     def batches(load=None, **options):
         loader = make_loader(lambda: range(10), load, **{"batch_size": 4, **options})
@@ -201,6 +202,7 @@ def test_a_status_after_any_batch_gives_exactly_the_rest(make):
         assert saved(other) == statuses[step + 3]
 
 
+@pytest.mark.slow
 @settings(max_examples=4, derandomize=True, deadline=None, database=None)
 @given(loaders())
 def test_a_status_gives_the_rest_with_other_workers(make):
@@ -267,6 +269,7 @@ def test_a_part_seeks_with_its_state_dict_if_that_is_right(lag, caplog):
     assert ("Check load_state_dict()" in caplog.text) == lag
 
 
+@pytest.mark.slow
 def test_an_object_with_state_begins_each_pass_afresh(make_loader):
     loader = make_loader(Counting([]), batch_size=1000, num_workers=1)
     assert items_of(loader) == items_of(loader) == list(range(5000))
@@ -458,6 +461,7 @@ def test_a_stream_without_a_batch_is_an_error(source, options, message):
         Loader(source, batch_size=2, num_workers=0, **options).get_batch()
 
 
+@pytest.mark.slow
 def test_get_batch_keeps_its_place_across_a_long_pass():
     loader = Loader(lambda: iter(range(5000)), batch_size=1, num_workers=0)
     assert (loader.get_batch().item(), len(list(loader)), loader.get_batch().item()) == (0, 5000, 1)
