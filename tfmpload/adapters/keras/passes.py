@@ -66,7 +66,6 @@ def _steps(epochs: Epochs, steps: Steps, caller: str) -> Steps | None:
     if not found or caller not in ("fit", "evaluate", "predict", "build"):
         return None
     if caller == "fit":
-        steps = uncapped.minding_exclusions(epochs, steps, port_of(found[0].loader))
         steps = _training(epochs, steps, found)
     else:
         steps = _aside(epochs, steps, found, is_look=caller == "build")
@@ -185,8 +184,10 @@ class _Feed:
     def before_step(self, epochs: Epochs) -> None:
         """Takes back what has been read ahead, if callbacks may have made it stale."""
         port, excluded, self._excluded = self._port, self._excluded, self._port.excluded
-        if excluded is not self._excluded and port.cursor.current.consumer is self.consumer:
-            port.take_back_excluded(lambda: self._can_restart and self._restart(epochs))
+        if excluded is not self._excluded:
+            if port.cursor.current.consumer is self.consumer:
+                port.take_back_excluded(lambda: self._can_restart and self._restart(epochs))
+            uncapped.uncap(epochs)  # The epoch that is under way may now be shorter.
         own = port.cursor.current
         params, self._params = self._params, port.params.latest
         if not (own.read and own.consumer is self.consumer and self._can_restart):

@@ -19,25 +19,14 @@ from tfmpload.loader import port_of
 
 
 def lift_cap(port: Port) -> None:
-    if not internals.before_each_epoch(_uncap) and port.steps is None:
+    if not internals.before_each_epoch(uncap) and port.steps is None:
         port.say(
             "This Keras may cut each epoch of a stream down to the length of the first. Upgrade "
             "tfmpload, or use an endless stream with steps_per_epoch."
         )
 
 
-def minding_exclusions(
-    epochs: internals.Epochs, steps: internals.Steps, port: Port
-) -> internals.Steps:
-    """A callback's first `exclude` may shorten the epoch that is under way."""
-    is_noted = bool(port.excluded)
-    for step in steps:
-        if not is_noted and (is_noted := bool(port.excluded)):
-            _uncap(epochs)
-        yield step
-
-
-def _uncap(epochs: internals.Epochs) -> None:
+def uncap(epochs: internals.Epochs) -> None:
     found = origin(epochs.dataset)
     port = found and port_of(found.loader)
     is_open = epochs.adapter.num_batches is None or hasattr(epochs.adapter, "has_likely_length")
